@@ -1,0 +1,85 @@
+"""Where actors and their blocking work run."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, on uvloop."""
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        return runner.run(main)
+
+
+class LoopThread:
+    """An event loop on a thread of its own, which the caller's compute cannot block."""
+
+    def __init__(self, name: str) -> None:
+        self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+
+    def _run(self) -> None:
+        # The runner cancels the tasks that are left, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.get_loop().run_forever()
+
+
+class Worker:
+    """Runs an actor's blocking jobs one after another, off the loop.
+
+    A thread cannot be killed, so a job outlives the actor that began it. The worker is therefore
+    kept by the supervisor: a restarted actor's first job queues behind the orphan, and sees its
+    effects. Unlike an executor, it still works while the interpreter runs its exit handlers.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def post(self, job: Callable[[], object]) -> None:
+        """Queue a job that handles its own errors."""
+        self._jobs.put(job)
+
+    async def run(self, job: Callable[..., T], *args: Any) -> T:
+        loop = asyncio.get_running_loop()
+        result: asyncio.Future[T] = loop.create_future()
+
+        def deliver(setter: Callable[[Any], None], value: object) -> None:
+            if not result.done():
+                setter(value)
+
+        def attempt() -> None:
+            outcome: tuple[Callable[[Any], None], object]
+            try:
+                outcome = result.set_result, job(*args)
+            except BaseException as error:
+                outcome = result.set_exception, error
+            with contextlib.suppress(RuntimeError):  # The loop closed in the meantime.
+                loop.call_soon_threadsafe(deliver, *outcome)
+
+        self.post(attempt)
+        return await result
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # An idle worker must not keep the last job's arrays alive.

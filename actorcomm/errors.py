@@ -1,0 +1,119 @@
+"""The error types. Every one derives from `ActorcommError`."""
+
+from collections.abc import Iterable, Mapping
+
+
+class ActorcommError(Exception):
+    """The base of every error that actorcomm raises."""
+
+
+class InvalidArgument(ActorcommError, ValueError):
+    """A call was refused before it changed anything."""
+
+
+class Disconnected(ActorcommError):
+    """This rank is not part of a job: it could not join, or has left."""
+
+
+class Mismatch(ActorcommError):
+    """Ranks disagreed about a call. It raised on all of them, and the job can go on."""
+
+
+class StateLost(ActorcommError):
+    """No living rank holds the state that `sync` had to hand over."""
+
+
+class MembershipChanged(ActorcommError):
+    """An operation could not commit, because the ranks in `lost` are gone."""
+
+    def __init__(self, operation: str, causes: Mapping[int, str]) -> None:
+        super().__init__(operation, dict(causes))
+        self.lost: tuple[int, ...] = tuple(sorted(causes))
+
+    def __str__(self) -> str:
+        operation, causes = self.args
+        # Causes are kept in the order in which they happened, so the first one is read first.
+        why = "; ".join(f"rank {rank} {cause}" for rank, cause in causes.items())
+        return (
+            f"{operation} did not commit: {why}. Its buffers are untouched. "
+            "Call sync() to go on with the remaining ranks."
+        )
+
+
+class ActorDied(ActorcommError):
+    """A call failed because its actor ended, or was not running.
+
+    `delivered` is false if the actor never saw the message, and true if the outcome is unknown.
+    """
+
+    def __init__(self, name: str, reason: str | BaseException, delivered: bool) -> None:
+        super().__init__(name, reason, delivered)
+        self.name, self.reason, self.delivered = name, reason, delivered
+
+    def __str__(self) -> str:
+        if self.reason == "noproc":
+            return f"actor {self.name!r} is not running, so it did not get the message"
+        when = "while handling" if self.delivered else "before it got to"
+        return f"actor {self.name!r} ended ({describe_reason(self.reason)}) {when} the message"
+
+
+class CallTimeout(ActorcommError, TimeoutError):
+    """An actor did not answer in time. It may still handle the message."""
+
+
+class MailboxFull(ActorcommError):
+    """A message was not sent, because its actor's mailbox is at its limit."""
+
+
+class Refuse(ActorcommError):
+    """Raise this in `Actor.handle` to fail one call without crashing the actor."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class StartFailed(ActorcommError):
+    """A supervisor could not start one of its children, and has stopped the earlier ones."""
+
+
+class SupervisorGaveUp(ActorcommError):
+    """Children ended more often than `max_restarts` allows, so the supervisor stopped them all."""
+
+
+def describe_reason(reason: str | BaseException) -> str:
+    """Say in one phrase why something ended."""
+    if isinstance(reason, str):
+        return reason
+    return f"{type(reason).__name__}: {reason}" if str(reason) else type(reason).__name__
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Write "rank 1" or "ranks 1, 2"."""
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'s' if len(numbers) != 1 else ''} {', '.join(numbers)}"
+
+
+def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a value that is not one of the choices, and list them."""
+    valid = list(choices)
+    if not isinstance(value, str) or value not in valid:
+        raise InvalidArgument(f"{what} must be one of {', '.join(valid)}; got {value!r}")
+
+
+def require_count(what: str, value: object, minimum: int) -> int:
+    """Return the value as an int, or refuse it if it is not a whole number or is too small."""
+    index = getattr(value, "__index__", None)
+    if index is None or isinstance(value, bool) or index() < minimum:
+        raise InvalidArgument(f"{what} must be a whole number, {minimum} or more; got {value!r}")
+    return int(index())
+
+
+def require_number(what: str, value: object, minimum: float, *, above: bool = False) -> float:
+    """Return the value as a float, or refuse it if it is not a number or is too small."""
+    if not isinstance(value, bool | str) and hasattr(value, "__float__"):
+        number = float(value)
+        if number > minimum or (number == minimum and not above):
+            return number
+    bound = f"above {minimum:g}" if above else f"{minimum:g} or more"
+    raise InvalidArgument(f"{what} must be a number, {bound}; got {value!r}")

@@ -1,0 +1,20 @@
+"""Builds the C extension. Everything else is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+NATIVE = "actorcomm/arrays/native"
+
+setup(
+    ext_modules=[
+        Extension(
+            "actorcomm.arrays._native",
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "lane", "kernels")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("lane", "kernels")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            # A fused multiply-add would make results depend on the processor.
+            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-Wall"],
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
