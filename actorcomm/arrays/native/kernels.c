@@ -1,0 +1,232 @@
+#include "kernels.h"
+
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
+/* The loader picks the widest version that this processor runs. That needs glibc's ifunc. */
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
+#if __has_attribute(target_clones)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+#endif
+#ifndef VECTORISED
+#define VECTORISED
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define BLOCK_BYTES 128 /* combined at a time, so that the running totals stay in registers */
+
+/* An ordinary store first fetches the line that it overwrites, from memory or from another core.
+ * A streaming one does not. */
+INLINE void store_block(char *target, const char *block, int stream) {
+#ifdef __x86_64__
+    if (stream) {
+        for (int i = 0; i < BLOCK_BYTES / 16; i++)
+            _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i *)block + i));
+        return;
+    }
+#endif
+    memcpy(target, block, BLOCK_BYTES);
+}
+
+/* Streaming stores are not ordered with the flag that announces them, unless fenced. */
+INLINE void finish_stores(int stream) {
+#ifdef __x86_64__
+    if (stream) _mm_sfence();
+#endif
+}
+
+INLINE float float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t bits_of_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* A choice without a branch, which the compiler can vectorise around float arithmetic. */
+INLINE uint32_t pick(int condition, uint32_t yes, uint32_t no) {
+    uint32_t mask = -(uint32_t)(condition != 0);
+    return (yes & mask) | (no & ~mask);
+}
+
+INLINE float from_bfloat16(uint16_t bits) { return float_of_bits((uint32_t)bits << 16); }
+
+INLINE uint16_t to_bfloat16(float value) {
+    uint32_t bits = bits_of_float(value);
+    uint32_t nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return (uint16_t)pick((bits & 0x7FFFFFFF) > 0x7F800000, (bits >> 16) | 0x40, nearest_even);
+}
+
+#define HALF_REBIAS ((127u - 15u) << 23)
+
+INLINE float from_float16(uint16_t half) {
+    uint32_t magnitude = half & 0x7FFFu;
+    uint32_t normal = (magnitude << 13) + HALF_REBIAS;
+    uint32_t bits = pick(magnitude >= 0x7C00, normal | 0x7F800000, normal);
+    bits = pick(magnitude < 0x400, bits_of_float((float)(int32_t)magnitude * 0x1p-24f), bits);
+    return float_of_bits(bits | ((uint32_t)(half & 0x8000u) << 16));
+}
+
+INLINE uint16_t to_float16(float value) {
+    uint32_t bits = bits_of_float(value), magnitude = bits & 0x7FFFFFFF;
+    uint32_t half = (magnitude - HALF_REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+    /* Beside 0.5 a float's last place is 2^-24, so this sum rounds as a subnormal half does. */
+    uint32_t subnormal = bits_of_float(float_of_bits(magnitude) + 0.5f) - bits_of_float(0.5f);
+    half = pick(magnitude < bits_of_float(0x1p-14f), subnormal, half);
+    half = pick(magnitude >= bits_of_float(65520.0f), 0x7C00, half);
+    half = pick(magnitude > 0x7F800000, 0x7E00, half);
+    return (uint16_t)(half | ((bits >> 16) & 0x8000));
+}
+
+/* Unrolled before it is vectorised, a short loop would stay scalar. */
+#define LOOP _Pragma("GCC unroll 1")
+
+#define SAME(x) (x)
+#define TRUTH(x) ((x) != 0)
+
+#define ADD(a, b) ((a) + (b))
+#define MULTIPLY(a, b) ((a) * (b))
+#define LOWER(a, b) ((b) < (a) ? (b) : (a))
+#define HIGHER(a, b) ((b) > (a) ? (b) : (a))
+/* A NaN wins from either side, as in numpy. */
+#define LOWER_OR_NAN(a, b) ((((b) < (a)) | ((b) != (b))) ? (b) : (a))
+#define HIGHER_OR_NAN(a, b) ((((b) > (a)) | ((b) != (b))) ? (b) : (a))
+#define EITHER(a, b) ((a) | (b))
+#define BOTH(a, b) ((a) & (b))
+
+#define TOTAL(x, count) (x)
+#define AVERAGE(x, count) ((x) / (count))
+
+/* Elements are stored as T and combined as WIDE, so a narrow float is rounded only once. */
+#define COMBINE_BLOCK(n, T, WIDE, load, store, combine, finish)                                  \
+    WIDE total[BLOCK_BYTES / sizeof(T)];                                                         \
+    T block[BLOCK_BYTES / sizeof(T)];                                                            \
+    LOOP for (size_t i = 0; i < (n); i++) total[i] = load(((const T *)(inputs[0] + at))[i]);     \
+    for (size_t k = 1; k < count; k++) {                                                         \
+        __asm__ volatile(""); /* or GCC merges pairs of these passes into one scalar loop */     \
+        LOOP for (size_t i = 0; i < (n); i++) {                                                  \
+            WIDE a = total[i], b = load(((const T *)(inputs[k] + at))[i]);                       \
+            total[i] = combine(a, b);                                                            \
+        }                                                                                        \
+    }                                                                                            \
+    LOOP for (size_t i = 0; i < (n); i++) block[i] = store(finish(total[i], (int)count));
+
+#define KERNEL(attribute, name, T, ...)                                                          \
+    __attribute__((cold, noinline)) static void name##_tail(                                     \
+        char *target, const char *const *inputs, size_t count, size_t at, size_t nbytes) {       \
+        COMBINE_BLOCK(nbytes / sizeof(T), T, __VA_ARGS__)                                        \
+        memcpy(target + at, block, nbytes);                                                      \
+    }                                                                                            \
+    attribute static void name(char *target, const char *const *inputs, size_t count,            \
+                               size_t nbytes, int stream) {                                      \
+        size_t at = 0;                                                                           \
+        for (; at + BLOCK_BYTES <= nbytes; at += BLOCK_BYTES) {                                  \
+            COMBINE_BLOCK(BLOCK_BYTES / sizeof(T), T, __VA_ARGS__)                               \
+            store_block(target + at, (const char *)block, stream);                               \
+        }                                                                                        \
+        if (at < nbytes) name##_tail(target, inputs, count, at, nbytes - at);                    \
+        finish_stores(stream);                                                                   \
+    }
+
+/* Sums and products wrap alike for both signs, and wrapping is defined only for unsigned. */
+#define MULTIPLY_WRAPPING(a, b) (1u * (a) * (b))
+#define INTEGER_KERNELS(bits, S, U)                                                              \
+    KERNEL(VECTORISED, sum_##bits, U, U, SAME, SAME, ADD, TOTAL)                                 \
+    KERNEL(VECTORISED, prod_##bits, U, U, SAME, SAME, MULTIPLY_WRAPPING, TOTAL)                  \
+    KERNEL(VECTORISED, min_int##bits, S, S, SAME, SAME, LOWER, TOTAL)                            \
+    KERNEL(VECTORISED, max_int##bits, S, S, SAME, SAME, HIGHER, TOTAL)                           \
+    KERNEL(VECTORISED, min_uint##bits, U, U, SAME, SAME, LOWER, TOTAL)                           \
+    KERNEL(VECTORISED, max_uint##bits, U, U, SAME, SAME, HIGHER, TOTAL)
+
+#define FLOAT_KERNELS(attribute, dtype, T, WIDE, load, store)                                    \
+    KERNEL(attribute, sum_##dtype, T, WIDE, load, store, ADD, TOTAL)                             \
+    KERNEL(attribute, mean_##dtype, T, WIDE, load, store, ADD, AVERAGE)                          \
+    KERNEL(attribute, prod_##dtype, T, WIDE, load, store, MULTIPLY, TOTAL)                       \
+    KERNEL(attribute, min_##dtype, T, WIDE, load, store, LOWER_OR_NAN, TOTAL)                    \
+    KERNEL(attribute, max_##dtype, T, WIDE, load, store, HIGHER_OR_NAN, TOTAL)
+
+#define COMPLEX_PRODUCT(dtype, T) KERNEL(, prod_##dtype, T, T, SAME, SAME, MULTIPLY, TOTAL)
+
+KERNEL(VECTORISED, any_bool, uint8_t, uint8_t, TRUTH, SAME, EITHER, TOTAL)
+KERNEL(VECTORISED, all_bool, uint8_t, uint8_t, TRUTH, SAME, BOTH, TOTAL)
+INTEGER_KERNELS(8, int8_t, uint8_t)
+INTEGER_KERNELS(16, int16_t, uint16_t)
+INTEGER_KERNELS(32, int32_t, uint32_t)
+INTEGER_KERNELS(64, int64_t, uint64_t)
+FLOAT_KERNELS(VECTORISED, float16, uint16_t, float, from_float16, to_float16)
+FLOAT_KERNELS(VECTORISED, bfloat16, uint16_t, float, from_bfloat16, to_bfloat16)
+FLOAT_KERNELS(VECTORISED, float32, float, float, SAME, SAME)
+FLOAT_KERNELS(VECTORISED, float64, double, double, SAME, SAME)
+FLOAT_KERNELS(, longdouble, long double, long double, SAME, SAME)
+COMPLEX_PRODUCT(complex64, float _Complex)
+COMPLEX_PRODUCT(complex128, double _Complex)
+COMPLEX_PRODUCT(clongdouble, long double _Complex)
+
+/* An x87 long double fills 10 of its 16 bytes. The rest must not differ between ranks. */
+#define ZERO_PADDED(name)                                                                        \
+    static void padded_##name(char *target, const char *const *inputs, size_t count,             \
+                              size_t nbytes, int stream) {                                       \
+        name(target, inputs, count, nbytes, 0);                                                  \
+        if (__LDBL_MANT_DIG__ == 64)                                                             \
+            for (size_t at = 0; at < nbytes; at += sizeof(long double))                          \
+                memset(target + at + 10, 0, sizeof(long double) - 10);                           \
+    }
+ZERO_PADDED(sum_longdouble)
+ZERO_PADDED(mean_longdouble)
+ZERO_PADDED(prod_longdouble)
+ZERO_PADDED(min_longdouble)
+ZERO_PADDED(max_longdouble)
+ZERO_PADDED(prod_clongdouble)
+
+#define INTEGER_NAMES(dtype, bits)                                                               \
+    {"sum:" #dtype, sum_##bits}, {"prod:" #dtype, prod_##bits}, {"min:" #dtype, min_##dtype},    \
+        {"max:" #dtype, max_##dtype}
+#define FLOAT_NAMES(prefix, dtype)                                                               \
+    {"sum:" #dtype, prefix##sum_##dtype}, {"mean:" #dtype, prefix##mean_##dtype},                \
+        {"prod:" #dtype, prefix##prod_##dtype}, {"min:" #dtype, prefix##min_##dtype},            \
+        {"max:" #dtype, prefix##max_##dtype}
+#define COMPLEX_NAMES(prefix, dtype, part)                                                       \
+    {"sum:" #dtype, prefix##sum_##part}, {"mean:" #dtype, prefix##mean_##part},                  \
+        {"prod:" #dtype, prefix##prod_##dtype}
+
+const NamedKernel kernels[] = {
+    {"sum:bool", any_bool},
+    {"prod:bool", all_bool},
+    {"min:bool", all_bool},
+    {"max:bool", any_bool},
+    INTEGER_NAMES(int8, 8),
+    INTEGER_NAMES(uint8, 8),
+    INTEGER_NAMES(int16, 16),
+    INTEGER_NAMES(uint16, 16),
+    INTEGER_NAMES(int32, 32),
+    INTEGER_NAMES(uint32, 32),
+    INTEGER_NAMES(int64, 64),
+    INTEGER_NAMES(uint64, 64),
+    FLOAT_NAMES(, float16),
+    FLOAT_NAMES(, bfloat16),
+    FLOAT_NAMES(, float32),
+    FLOAT_NAMES(, float64),
+    FLOAT_NAMES(padded_, longdouble),
+    COMPLEX_NAMES(, complex64, float32),
+    COMPLEX_NAMES(, complex128, float64),
+    COMPLEX_NAMES(padded_, clongdouble, longdouble),
+};
+const size_t kernel_count = sizeof kernels / sizeof kernels[0];
+
+void copy_streaming(char *target, const char *source, size_t nbytes) {
+    size_t at = -(uintptr_t)target % 64; /* Whole cache lines need no merging. */
+    if (at > nbytes) at = nbytes;
+    memcpy(target, source, at);
+    for (; at + BLOCK_BYTES <= nbytes; at += BLOCK_BYTES) store_block(target + at, source + at, 1);
+    memcpy(target + at, source + at, nbytes - at);
+    finish_stores(1);
+}

@@ -1,0 +1,59 @@
+/* Runs a schedule over shared memory. actorcomm/schedules/program.py defines the instructions. */
+#ifndef ACTORCOMM_LANE_H
+#define ACTORCOMM_LANE_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MAX_MEMBERS 1024
+
+enum {
+    COPY, COPY_STREAMING, REDUCE, REDUCE_STREAMING, INPUT, SWAP, SIGNAL, WAIT, MATCH, PAUSE, COMMIT
+};
+
+/* The regions that lie in the segment. The caller's own follow them. */
+enum { SLOTS, FRONT_CELLS, BACK_CELLS, SEGMENT_REGIONS };
+
+typedef struct {
+    int64_t code, target, target_at, source, source_at, nbytes;
+} Instruction;
+
+typedef enum { DONE, STALLED, PAUSED, HELD, INVALID } Status;
+
+/* One member's flag. Two cache lines, because processors fetch them in pairs. */
+typedef struct {
+    _Atomic uint64_t progress; /* exchange number << 24 | step; only its owner writes it */
+    _Atomic uint32_t bell;     /* the futex that this member's waiters sleep on */
+    _Atomic uint32_t sleepers;
+    _Atomic int32_t core; /* where the owner ran when it last signalled */
+    char padding[108];
+} Flag;
+
+typedef struct {
+    char *start;
+    size_t nbytes;
+    int writable;
+} Region;
+
+/* One member's place in a segment. It is private to the process, and only `flags` is shared. */
+typedef struct {
+    Flag *flags;
+    Region slots[2]; /* used in turn, by the number of the exchange */
+    Region cells[2]; /* front and back; SWAP exchanges them */
+    size_t index, size;
+    uint64_t finished; /* exchanges that have run to their end */
+    size_t position;   /* the next instruction; 0 between programs */
+    int64_t next_move_ns;
+    _Atomic int halted;
+} Lane;
+
+/* Goes on from `position`. Gives up on a wait that has lasted `patience_ns`.
+ * The first SEGMENT_REGIONS of `regions` are left for it to fill. */
+Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *regions,
+                size_t region_count, int64_t patience_ns);
+
+/* Ends all waits and stops commits. Any thread may call it. */
+void lane_halt(Lane *lane);
+
+#endif

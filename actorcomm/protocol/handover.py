@@ -1,0 +1,33 @@
+"""Who hands state to whom in a sync. Every member works it out from the same statuses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Shard = int | str | tuple[int | str, ...] | None
+
+
+class Status(NamedTuple):
+    shard: Shard
+    passes_state: bool
+    holds: bool  # It has been through a handover at this door, so its state is the job's.
+    newcomer: bool
+    sees_knock: bool
+    used_doors: tuple[str, ...]
+
+
+def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:
+    """For each member, the place of the one whose state it goes on with, or None if it is lost.
+
+    At a door's first sync that is the first member of its shard. Later, only a member that does
+    not hold the state yet takes another's.
+    """
+    is_first = not any(door in status.used_doors for status in statuses)
+    donors: dict[Shard, int] = {}
+    for place, status in enumerate(statuses):
+        if not status.newcomer if is_first else status.holds:
+            best = donors.get(status.shard)
+            if best is None or (status.passes_state and not statuses[best].passes_state):
+                donors[status.shard] = place
+    return [
+        place if status.holds else donors.get(status.shard) for place, status in enumerate(statuses)
+    ]

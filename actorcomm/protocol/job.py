@@ -1,0 +1,239 @@
+"""The life of a job's processes: who is replaced, who is removed, and how the job ends."""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass, field
+
+from actorcomm.errors import name_ranks
+from actorcomm.protocol import messages
+from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.membership import Membership
+from actorcomm.protocol.messages import Member, NoHolder, OnFailure
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+@dataclass
+class _Session:
+    membership: Membership
+    on_failure: OnFailure | None = None
+    stateful: bool = False
+    last_used_view: int = 0  # by the ranks that have ended well
+    last_stall: tuple[int, int, float] | None = None
+
+
+@dataclass
+class Failure:
+    member: Member
+    cause: str
+    session: _Session
+    view: int  # the last one that it was in
+    crashed: bool  # its own code failed, as opposed to its being killed
+    replaceable: bool = True
+    replaced: bool = False
+    code: int | None = None  # None while the process is still on its way out
+
+    @property
+    def forgiven(self) -> bool:
+        """Whether the job went on to its end in spite of this."""
+        went_on = self.session.last_used_view > self.view
+        return self.replaced or (went_on and not self.crashed)
+
+
+@dataclass
+class _Process:
+    session: _Session
+    is_replacement: bool = False
+    connected: bool = False
+    has_left: bool = False
+    dismissed: bool = False  # the node is ending it, since it is no longer needed
+    condemned_for: str | None = None
+    failure: Failure | None = None
+
+
+@dataclass
+class Job:
+    """Decides for the ranks of one node. Each rank is replaced at most `restarts` times."""
+
+    size: int
+    restarts: int
+    failures: list[Failure] = field(default_factory=list)  # in the order in which they happened
+    stopping: bool = False
+    _processes: dict[Member, _Process] = field(default_factory=dict)
+    _sessions: dict[int, _Session] = field(default_factory=dict)
+    _restarts_used: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def ended(self) -> bool:
+        return not self._processes
+
+    @property
+    def exit_code(self) -> int:
+        code = next((failure.code for failure in self.failures if not failure.forgiven), 0) or 0
+        return 128 - code if code < 0 else code
+
+    def start(self) -> list[Action]:
+        founders = [Member(rank, 0) for rank in range(self.size)]
+        session = self._sessions[0] = _Session(Membership(0, founders))
+        self._processes = {member: _Process(session) for member in founders}
+        return [Spawn(member) for member in founders]
+
+    def objection(self, member: Member, on_failure: OnFailure) -> str | None:
+        """Why this process may not connect, if there is a reason."""
+        process = self._processes.get(member)
+        if process is None:
+            return f"rank {member.rank} has ended, and this process is not its replacement"
+        if process.connected:
+            return f"rank {member.rank} is already connected; share that communicator"
+        agreed = self._session_to_join(process).on_failure
+        if agreed not in (None, on_failure):
+            return f"on_failure is {on_failure!r} here but {agreed!r} on another rank; use one"
+        return None
+
+    def connect(self, member: Member, on_failure: OnFailure) -> list[Action]:
+        process = self._processes[member]
+        if process.failure is not None:  # It caught the exception that it left with.
+            self.failures.remove(process.failure)
+        session = self._session_to_join(process)
+        session.on_failure = on_failure
+        process.session, process.failure = session, None
+        process.connected, process.has_left = True, False
+        self._forget_finished_sessions()
+        return session.membership.join(member)
+
+    def receive(self, member: Member, message: messages.ToNode) -> list[Action]:
+        process = self._processes.get(member)
+        if process is None or not process.connected:
+            return []
+        session = process.session
+        match message:
+            case messages.Report(view, progress):
+                return session.membership.report(member, view, progress) + self._replace()
+            case messages.Knock(door):
+                return session.membership.knock(member, door)
+            case messages.Admit(view, door):
+                return session.membership.admit(view, door)
+            case messages.Stateful():
+                session.stateful = True
+                return self._replace()
+            case messages.Stalled():
+                return self._stalled(session, message)
+            case messages.Leave():
+                return self._leave(member, process, message)
+        return []
+
+    def condemn(self, member: Member, cause: str) -> list[Action]:
+        """Kill a rank. It is removed only once it has exited, so its death is always certain."""
+        process = self._processes.get(member)
+        if process is None or process.condemned_for is not None:
+            return []
+        process.condemned_for = cause
+        return [Kill(member)]
+
+    def exited(self, member: Member, code: int) -> list[Action]:
+        process = self._processes.pop(member)
+        session, cause = process.session, process.condemned_for or describe_exit(code)
+        actions: list[Action] = []
+        if code != 0 and not process.dismissed:
+            # Without a Leave, an exit code after connecting is a hard exit, which is as a kill.
+            crashed = process.has_left or (code > 0 and not process.connected)
+            if process.failure is None:
+                actions += self._fail(member, process, cause, crashed)
+            assert process.failure is not None
+            process.failure.code = code
+        elif process.failure is not None:
+            self.failures.remove(process.failure)
+        elif process.connected and not process.dismissed:
+            session.last_used_view = max(session.last_used_view, session.membership.view.number)
+        for other in self._sessions.values():
+            actions += other.membership.remove(member, cause)
+        return actions + self._replace() + self._release_newcomers(session, code == 0)
+
+    def _session_to_join(self, process: _Process) -> _Session:
+        if not process.has_left:
+            return process.session
+        number = process.session.membership.session + 1
+        if number not in self._sessions:
+            self._sessions[number] = _Session(Membership(number, list(self._processes)))
+        return self._sessions[number]
+
+    def _forget_finished_sessions(self) -> None:
+        oldest = min(process.session.membership.session for process in self._processes.values())
+        self._sessions = {n: session for n, session in self._sessions.items() if n >= oldest}
+
+    def _leave(self, member: Member, process: _Process, leave: messages.Leave) -> list[Action]:
+        session, actions = process.session, []
+        cause = "left the job" if leave.error is None else f"failed with {leave.error}"
+        if leave.error is None:
+            session.last_used_view = max(session.last_used_view, leave.last_used_view)
+        else:
+            actions = self._fail(member, process, cause, crashed=True)
+        process.connected, process.has_left = False, True
+        actions += session.membership.leave(member, cause, leave.view, leave.progress)
+        return actions + self._replace() + self._release_newcomers(session, leave.error is None)
+
+    def _fail(self, member: Member, process: _Process, cause: str, crashed: bool) -> list[Action]:
+        view = process.session.membership.view.number
+        process.failure = Failure(member, cause, process.session, view, crashed)
+        process.failure.replaceable = not process.has_left
+        self.failures.append(process.failure)
+        return [] if self.stopping else [Say(f"rank {member.rank} {cause}")]
+
+    def _replace(self) -> list[Action]:
+        actions: list[Action] = []
+        for failure in self.failures:
+            session, rank = failure.session, failure.member.rank
+            due = failure.replaceable and failure.code is not None and session.stateful
+            # Starting a process takes time and a core, and the survivors' recovery comes first.
+            membership = session.membership
+            if not due or self.stopping or membership.is_changing or not membership.remaining:
+                continue
+            failure.replaceable = False
+            if self._restarts_used[rank] >= self.restarts:
+                actions.append(Say(f"rank {rank} is not replaced: --restarts is {self.restarts}"))
+                continue
+            self._restarts_used[rank] += 1
+            failure.replaced = True
+            member = Member(rank, self._restarts_used[rank])
+            self._processes[member] = _Process(session, is_replacement=True)
+            count = f"{member.incarnation} of {self.restarts}"
+            actions += [Spawn(member), Say(f"replacing rank {rank} (restart {count})")]
+        return actions
+
+    def _release_newcomers(self, session: _Session, ended_well: bool) -> list[Action]:
+        """Once the last member has gone, nobody is left to admit a replacement."""
+        if session.membership.remaining:
+            return []
+        actions: list[Action] = []
+        for member, process in self._processes.items():
+            if process.session is session and process.is_replacement and not process.has_left:
+                process.is_replacement = False
+                if process.connected and not ended_well:
+                    actions.append(Send(member, NoHolder()))
+                else:
+                    process.dismissed = True
+                    actions.append(Kill(member))
+        return actions
+
+    def _stalled(self, session: _Session, stall: messages.Stalled) -> list[Action]:
+        membership = session.membership
+        absent = membership.unreported or [
+            member for member in membership.remaining if member.rank in stall.absent
+        ]
+        if stall.view != membership.view.number or not absent:
+            return []
+        if stall.overdue:
+            cause = f"was removed for keeping {stall.operation} waiting {stall.seconds:g} s"
+            cause += " (op_timeout)"
+            return [action for member in absent for action in self.condemn(member, cause)]
+        notice = (stall.view, stall.exchange, stall.seconds)
+        if session.last_stall is not None and notice <= session.last_stall:
+            return []  # Every waiting rank reports the same stall.
+        session.last_stall = notice
+        who = name_ranks(member.rank for member in absent)
+        return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}")]
