@@ -1,0 +1,50 @@
+"""Collective communication and distributed training that keep going when a rank dies."""
+
+from actorcomm import compression, optim
+from actorcomm.actors import Actor, Child, Ref, Supervisor, run
+from actorcomm.comm.operation import Operation
+from actorcomm.errors import (
+    ActorcommError,
+    ActorDied,
+    CallTimeout,
+    Disconnected,
+    InvalidArgument,
+    MailboxFull,
+    MembershipChanged,
+    Mismatch,
+    Refuse,
+    StartFailed,
+    StateLost,
+    SupervisorGaveUp,
+)
+from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.connect import connect
+from actorcomm.training.step import Step
+from actorcomm.training.trainer import ArrayTrainer
+
+__all__ = [
+    "Actor",
+    "ActorDied",
+    "ActorcommError",
+    "ArrayTrainer",
+    "CallTimeout",
+    "Child",
+    "Communicator",
+    "Disconnected",
+    "InvalidArgument",
+    "MailboxFull",
+    "MembershipChanged",
+    "Mismatch",
+    "Operation",
+    "Ref",
+    "Refuse",
+    "StartFailed",
+    "StateLost",
+    "Step",
+    "Supervisor",
+    "SupervisorGaveUp",
+    "compression",
+    "connect",
+    "optim",
+    "run",
+]

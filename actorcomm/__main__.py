@@ -1,0 +1,3 @@
+from actorcomm.cli import main
+
+main()

@@ -1,0 +1,122 @@
+"""A benchmark's ranks, and the lines of JSON by which it directs them."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from actorcomm.errors import ActorcommError
+
+TIMEOUT_S = 300.0
+STOP_S = 10.0
+
+
+class Line:
+    """One rank's connection. An idle rank blocks on it, and takes no time from the others."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        with connection:
+            self._file = connection.makefile("rw")
+
+    @classmethod
+    def to_benchmark(cls, address: str) -> Self:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+        return cls(connection)
+
+    def send(self, **fields: Any) -> None:
+        self._file.write(json.dumps(fields) + "\n")
+        self._file.flush()
+
+    def receive(self) -> dict[str, Any]:
+        text = self._file.readline()
+        if not text:
+            raise EOFError
+        fields: dict[str, Any] = json.loads(text)
+        return fields
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, self._file)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def our_launcher(ranks: int, restarts: int = 0) -> list[str]:
+    return [sys.executable, "-m", "actorcomm", "run", f"--ranks={ranks}", f"--restarts={restarts}"]
+
+
+class Crew:
+    """Runs `command` with the address to call as its last argument."""
+
+    def __init__(self, name: str, command: Sequence[str], ends_by_itself: bool = True) -> None:
+        self.name, self._command, self._ends_by_itself = name, command, ends_by_itself
+        self.lines: list[Line] = []
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="actorcomm-"))
+            self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            self._listener.bind(f"{folder}/bench")
+            self._listener.listen(1024)
+            self._listener.settimeout(0.2)
+            self._log = stack.enter_context(open(f"{folder}/log", "a+", errors="replace"))
+            self._launcher = subprocess.Popen(
+                [*self._command, f"{folder}/bench"],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+            )
+            stack.callback(self._stop)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def accept(self) -> Line:
+        deadline = time.monotonic() + TIMEOUT_S
+        while self._launcher.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                connection, _ = self._listener.accept()
+                connection.settimeout(TIMEOUT_S)
+                self.lines.append(Line(connection))
+                return self.lines[-1]
+        raise self._failure()
+
+    def hear(self, line: Line) -> dict[str, Any]:
+        try:
+            return line.receive()
+        except (EOFError, OSError):
+            raise self._failure() from None
+
+    def ask_all(self, **order: Any) -> list[dict[str, Any]]:
+        for line in self.lines:
+            with contextlib.suppress(OSError):  # Hearing from it fails next, with the reason.
+                line.send(**order)
+        return [self.hear(line) for line in self.lines]
+
+    def _failure(self) -> ActorcommError:
+        self._stop()
+        self._log.seek(0)
+        return ActorcommError(f"the ranks of {self.name} failed:\n{self._log.read()[-3000:]}")
+
+    def _stop(self) -> None:
+        if not self._ends_by_itself:
+            self._launcher.terminate()
+        for line in self.lines:
+            line.close()
+        self._listener.close()
+        for end in (self._launcher.terminate, self._launcher.kill):
+            try:
+                self._launcher.wait(STOP_S)
+                return
+            except subprocess.TimeoutExpired:
+                end()
+        self._launcher.wait()

@@ -1,0 +1,97 @@
+"""A rank's end of the control link. It belongs to the rank's supervisor, and outlives any actor."""
+
+import asyncio
+from collections import deque
+
+import zmq
+import zmq.asyncio
+
+from actorcomm.cluster import liveness, wire
+from actorcomm.cluster.environment import Ticket
+from actorcomm.cluster.secret import Keys
+from actorcomm.errors import Disconnected
+from actorcomm.protocol import messages
+from actorcomm.protocol.messages import Member, News, OnFailure, View
+
+JOIN_TIMEOUT_S = 60.0
+
+
+class Uplink:
+    """The link of a job of one, which has no node. Everything here runs on the rank's loop."""
+
+    def __init__(self) -> None:
+        self.member = Member(0, 0)
+        # News stays here until it has been acted on. The node sends a few items per view.
+        self.news: deque[News] = deque()
+        self.news_arrived = asyncio.Event()
+
+    async def join(self, on_failure: OnFailure, failure_timeout: float) -> messages.Welcome:
+        self._deliver(messages.Install(View(1, (self.member,)), 0, ()))
+        return messages.Welcome(0, (self.member,), late=False)
+
+    def send(self, message: messages.ToNode) -> None:
+        pass
+
+    async def leave(self, leave: messages.Leave, timeout: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _deliver(self, news: News) -> None:
+        self.news.append(news)
+        self.news_arrived.set()
+
+
+class NodeUplink(Uplink):
+    def __init__(self, ticket: Ticket) -> None:
+        super().__init__()
+        self.member, self._ticket = ticket.member, ticket
+        self._answers: asyncio.Queue[messages.ToRank] = asyncio.Queue(maxsize=2)
+        keys = Keys(ticket.secret)
+        self._context = zmq.asyncio.Context()
+        self._responder, self._liveness_port = liveness.open_responder(self._context, keys)
+        self._socket = wire.open_socket(self._context, zmq.DEALER)
+        keys.secure_as_rank(self._socket)
+        self._socket.connect(ticket.node)
+        self._reader = asyncio.create_task(self._read())
+
+    async def join(self, on_failure: OnFailure, failure_timeout: float) -> messages.Welcome:
+        version, job, port = messages.PROTOCOL_VERSION, self._ticket.job, self._liveness_port
+        self.send(messages.Hello(version, job, self.member, on_failure, failure_timeout, port))
+        match await self._answer(JOIN_TIMEOUT_S):
+            case messages.Welcome() as welcome:
+                return welcome
+            case messages.Rejected(reason):
+                raise Disconnected(f"the node refused this process: {reason}")
+        raise Disconnected(
+            f"the node at {self._ticket.node} did not answer in {JOIN_TIMEOUT_S:g} s. It has "
+            "ended, or ACTORCOMM_SECRET is not the one that it set."
+        )
+
+    def send(self, message: messages.ToNode) -> None:
+        if not self._socket.closed:
+            wire.send_now(self._socket, wire.encode(message))
+
+    async def leave(self, leave: messages.Leave, timeout: float) -> None:
+        self.send(leave)
+        await self._answer(timeout)
+
+    def close(self) -> None:
+        self._reader.cancel()
+        self._context.destroy(linger=0)
+
+    async def _answer(self, timeout: float) -> messages.ToRank | None:
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._answers.get()
+        except TimeoutError:
+            return None
+
+    async def _read(self) -> None:
+        while True:
+            message = wire.decode(await self._socket.recv(), messages.ToRank)
+            if isinstance(message, News):
+                self._deliver(message)
+            else:
+                self._answers.put_nowait(message)

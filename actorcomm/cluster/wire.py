@@ -1,0 +1,40 @@
+"""Control messages as msgpack. Decoding builds only the listed types, and checks every field."""
+
+from typing import Any
+
+import msgpack
+import msgspec
+import zmq
+import zmq.asyncio
+
+from actorcomm.protocol.messages import Message
+
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_QUEUED_MESSAGES = 100_000
+
+
+def encode(message: Message) -> bytes:
+    data: bytes = msgpack.packb(msgspec.to_builtins(message), unicode_errors="replace")
+    return data
+
+
+def decode(data: bytes, expected: Any) -> Any:
+    """Raises ValueError unless `data` is one of the `expected` messages."""
+    try:
+        return msgspec.convert(msgpack.unpackb(data), expected)
+    except Exception as error:  # msgpack raises six unrelated types for bad input.
+        raise ValueError(f"not a control message: {error}") from None
+
+
+def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
+    """Queue a message or raise: a control link never blocks its loop."""
+    sent: Any = socket.send_multipart(frames, zmq.DONTWAIT)
+    sent.result()
+
+
+def open_socket(context: zmq.asyncio.Context, kind: int) -> zmq.asyncio.Socket:
+    socket = context.socket(kind)
+    socket.linger = 0  # Every last word is waited for, so none is left to flush.
+    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    socket.sndhwm = socket.rcvhwm = MAX_QUEUED_MESSAGES
+    return socket

@@ -1,0 +1,1 @@
+"""Operations: their order, their commit, and what becomes of them when the view changes."""

@@ -1,0 +1,93 @@
+"""The handle that a call returns."""
+
+import asyncio
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T", covariant=True)
+
+
+class Operation(Generic[T]):
+    """A call that has started. `await` it, or call `wait()`, for its result.
+
+    Its inputs and `out` belong to it until it is done. Cancelling a wait, or Ctrl-C, abandons
+    only the wait. Once it is done, `contributors` holds the ranks whose data is in the result,
+    and `bytes_sent` the payload that this rank gave to others; after an error, () and 0.
+    """
+
+    __slots__ = ("_error", "_name", "_seen", "_value", "_wakers", "bytes_sent", "contributors")
+
+    def __init__(
+        self, name: str, value: Any = None, contributors: tuple[int, ...] = (), bytes_sent: int = 0
+    ) -> None:
+        """With contributors, the operation is done from the start."""
+        self._seen = False
+        self._name = name
+        self._value = value
+        self._error: BaseException | None = None
+        self._wakers: list[Callable[[], object]] | None = None if contributors else []
+        self.contributors = contributors
+        self.bytes_sent = bytes_sent
+
+    def done(self) -> bool:
+        return self._wakers is None
+
+    def wait(self) -> T:
+        """Block until the operation is done, and return its result or raise its error."""
+        self._seen = True
+        if self._wakers is not None:
+            self._block()
+        if self._error is not None:
+            raise self._error
+        return self._value  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._seen = True
+        yield from self._until_done().__await__()
+        return self.wait()
+
+    def __repr__(self) -> str:
+        state = "pending" if not self.done() else "failed" if self._error else "done"
+        return f"<Operation {self._name}, {state}>"
+
+    def __del__(self) -> None:
+        if not self._seen:
+            failed = f" It failed: {self._error}" if self._error else ""
+            warnings.warn(
+                f"nobody waited for {self._name}; `await` it or call .wait().{failed}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _block(self) -> None:
+        done = threading.Lock()
+        done.acquire()
+        if self._on_done(done.release):
+            done.acquire()
+
+    async def _until_done(self) -> None:
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The waiter's loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        await (done.wait() if self._on_done(wake) else asyncio.sleep(0))
+
+    def _on_done(self, wake: Callable[[], object]) -> bool:
+        """Arrange a call from the finishing thread. False means that it is done already."""
+        wakers = self._wakers
+        if wakers is not None:
+            wakers.append(wake)
+        # `_finish` takes the list away before reading it, so one of the two sees the other.
+        return self._wakers is not None
+
+    def _finish(self, value: object = None, error: BaseException | None = None) -> None:
+        self._value, self._error = value, error
+        wakers, self._wakers = self._wakers, None
+        for wake in wakers or ():
+            wake()

@@ -1,0 +1,148 @@
+"""`sync`: the boundary at which losses are acknowledged, and newcomers admitted and given state.
+
+Each owner of state, which is the user or a trainer, has a *door* of its own. A newcomer knocks at
+the door of its first sync and is let in only there, so that it always gets the state it expects.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgpack
+
+from actorcomm.arrays import values
+from actorcomm.comm.collectives import NOTHING, meeting
+from actorcomm.comm.engine import Engine
+from actorcomm.comm.operation import Operation
+from actorcomm.comm.procedure import Admission, Pending, Raised, Steps
+from actorcomm.errors import InvalidArgument, StateLost, name_ranks
+from actorcomm.protocol.handover import Shard, Status, choose_donors
+from actorcomm.protocol.messages import Knock, Stateful, View
+from actorcomm.transports.base import Combine, Publish, fit_text
+
+_HAS_NEWS = "!"
+
+
+class Custody:
+    """What this rank knows about the job's state."""
+
+    def __init__(self, engine: Engine, newcomer: bool) -> None:
+        self.engine = engine
+        self.newcomer = newcomer
+        self.must_sync = newcomer
+        self.held_doors: set[str] = set()
+        self.used_doors: set[str] = set()
+
+    def sync(
+        self, door: str, export: Callable[[], object] | None, shard: Shard, unchanged: object
+    ) -> Operation[Any]:
+        """Start a sync. Its result is the state of a peer, or `unchanged` if none was needed.
+
+        `export` gives this rank's state, and is called only if another rank needs it.
+        """
+        sync = _Sync(self, fit_text(door), export, shard, unchanged)
+        if self.must_sync:
+            self.must_sync = False
+            self.engine.wiring.tell_node(Knock(sync.door))
+        if sync.has_news():
+            return self.engine.submit(sync.pending())
+        quiet = meeting(sync.door)
+        return self.engine.combine(quiet, NOTHING, NOTHING, lambda _: unchanged, True, sync.pending)
+
+
+class _Sync:
+    def __init__(
+        self,
+        custody: Custody,
+        door: str,
+        export: Callable[[], object] | None,
+        shard: Shard,
+        unchanged: object,
+    ) -> None:
+        self._custody, self._engine = custody, custody.engine
+        self.door, self._export, self._shard, self._unchanged = door, export, shard, unchanged
+        # Read once, because the first exchange must be the same if another thread takes it over.
+        self._sees_knock = export is not None and door in self._engine.waiting_doors
+
+    def has_news(self) -> bool:
+        custody = self._custody
+        has_state = self._export is not None or self.door in custody.used_doors
+        lacks_state = has_state and self.door not in custody.held_doors
+        return custody.newcomer or lacks_state or self._sees_knock
+
+    def pending(self) -> Pending:
+        return Pending(Operation(self.door), self._run, is_sync=True)
+
+    def _run(self, view: View) -> Steps:
+        greeting = meeting(self.door, _HAS_NEWS if self.has_news() else "")
+        outcome = yield Combine(greeting, NOTHING, NOTHING)
+        result = self._unchanged
+        if any(outcome.notes):
+            outcome = yield Publish(self.door, [msgpack.packb(self._status())])
+            statuses = [Status(*msgpack.unpackb(data, use_list=False)) for data in outcome.payloads]
+            if any(status.sees_knock for status in statuses):
+                self._sees_knock = False
+                yield Admission(self.door)
+            result = yield from self._hand_over(view, statuses)
+        self._engine.acknowledge(view)
+        return result
+
+    def _status(self) -> Status:
+        custody = self._custody
+        passes_state, holds = self._export is not None, self.door in custody.held_doors
+        used = tuple(custody.used_doors)
+        return Status(self._shard, passes_state, holds, custody.newcomer, self._sees_knock, used)
+
+    def _hand_over(self, view: View, statuses: Sequence[Status]) -> Steps:
+        me, donors = view.members.index(self._engine.member), choose_donors(self.door, statuses)
+        if None in donors:
+            return Raised(_state_lost(view, statuses, donors))
+        # A first sync packs even without a taker, so that a job of one finds bad state too.
+        wanted = {donor for donor, status in zip(donors, statuses, strict=True) if not status.holds}
+        parts: Sequence[values.Part] = ()
+        complaint = ""
+        if me in wanted and self._export is not None:
+            try:
+                parts = values.pack(self._export(), "state")
+            except InvalidArgument as error:
+                complaint = fit_text(f"on rank {self._engine.member.rank}, {error}")
+        has_takers = any(donor == me != place for place, donor in enumerate(donors))
+        outcome = yield Publish(self.door, parts if has_takers else (), complaint)
+        if any(outcome.notes):
+            return Raised(InvalidArgument(next(note for note in outcome.notes if note)))
+        self._take_custody(statuses)
+        donor = donors[me]
+        assert donor is not None
+        if donor == me or not statuses[donor].passes_state:
+            return self._unchanged
+        return values.unpack(outcome.payloads[donor])
+
+    def _take_custody(self, statuses: Sequence[Status]) -> None:
+        custody = self._custody
+        custody.newcomer = False
+        custody.used_doors.update(*(status.used_doors for status in statuses))
+        if any(status.passes_state for status in statuses):
+            custody.used_doors.add(self.door)
+            custody.held_doors.add(self.door)
+            self._engine.wiring.tell_node(Stateful())
+
+
+def _state_lost(view: View, statuses: Sequence[Status], donors: Sequence[int | None]) -> StateLost:
+    places = [place for place, donor in enumerate(donors) if donor is None]
+    shard = statuses[places[0]].shard
+    what = "the job's state" if shard is None else f"the state of shard {shard!r}"
+    return StateLost(
+        f"no living rank holds {what}, which {name_ranks(view.ranks[p] for p in places)} must "
+        "have to go on. Start the job again from a checkpoint."
+    )
+
+
+def check_shard(shard: object) -> Shard:
+    parts = shard if isinstance(shard, tuple) else (shard,)
+    if shard is None or all(isinstance(part, str | int) for part in parts):
+        try:
+            checked: Shard = msgpack.unpackb(msgpack.packb(shard), use_list=False)
+        except (OverflowError, ValueError):
+            pass
+        else:
+            return checked
+    raise InvalidArgument(f"shard must be an int, a string or a tuple of them; got {shard!r}")

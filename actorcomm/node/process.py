@@ -1,0 +1,90 @@
+"""One rank's process, and everything that it starts."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from actorcomm.node.console import STDERR, STDOUT, Console
+
+LAST_WORDS_S = 0.2
+
+
+class RankProcess:
+    """Runs in a process group of its own, which dies with the rank and with the node.
+
+    `on_exit` is called from another thread with the exit code, or minus the signal.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        rank: int,
+        console: Console,
+        on_exit: Callable[[int], None],
+    ) -> None:
+        lifeline, self._lifeline = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[lifeline],
+                start_new_session=True,
+            )
+            _arm(lifeline, self._process.pid)
+        except BaseException:
+            os.close(self._lifeline)
+            raise
+        finally:
+            os.close(lifeline)
+        self.pid = self._process.pid
+        self._reaping = threading.Lock()
+        self._relays = [
+            _start_thread(console.relay, self._process.stdout, STDOUT, rank),
+            _start_thread(console.relay, self._process.stderr, STDERR, rank),
+        ]
+        self._watcher = _start_thread(self._watch, on_exit)
+
+    def signal_group(self, number: int) -> None:
+        # Until the rank is reaped, its number cannot belong to anybody else.
+        with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._process.returncode is None:
+                os.killpg(self.pid, number)
+
+    def join(self, timeout: float) -> None:
+        """Wait for the exit, and for the last of the output."""
+        for thread in (self._watcher, *self._relays):
+            thread.join(timeout)
+
+    def _watch(self, on_exit: Callable[[int], None]) -> None:
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        self.signal_group(signal.SIGKILL)
+        with self._reaping:
+            code = self._process.wait()
+        os.close(self._lifeline)
+        if code > 0:  # Its traceback should be read before the errors that it causes in others.
+            self._relays[1].join(LAST_WORDS_S)
+        on_exit(code)
+
+
+def _arm(lifeline: int, group: int) -> None:
+    """Have the kernel kill the group when the pipe's other end closes, as it does if we are killed.
+
+    A parent-death signal would reach the rank but not its children.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,1 @@
+"""Assembles a rank: its supervision tree, `connect()` and the `Communicator`."""

@@ -1,0 +1,144 @@
+"""`connect()`: joining the job, and leaving it however the block ends."""
+
+import asyncio
+import atexit
+import os
+import sys
+from types import TracebackType
+
+from actorcomm.cluster.environment import find_ticket
+from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
+from actorcomm.protocol.messages import OnFailure
+from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.tree import RankTree, Settings
+
+SHORTEST_TIMEOUT_S = 0.1
+
+_open: set["Connection"] = set()
+
+
+def connect(
+    *,
+    on_failure: OnFailure = "raise",
+    transport: str = "auto",
+    failure_timeout: float = 5.0,
+    op_timeout: float = 1800.0,
+) -> "Connection":
+    """Join the job that `actorcomm run` started, or be a job of one. Use `with` or `async with`.
+
+    After a rank is lost, operations raise `MembershipChanged` until `sync`. With
+    `on_failure="shrink"`, those that still have a meaning finish over the survivors instead.
+    A rank is removed when it is frozen for `failure_timeout` seconds, or keeps an operation
+    waiting for `op_timeout` seconds.
+    """
+    require_choice("on_failure", on_failure, ("raise", "shrink"))
+    require_choice("transport", transport, ("auto", "shm"))
+    timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
+    # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
+    limits = [min(require_number(*item, SHORTEST_TIMEOUT_S), 2e6) for item in timeouts.items()]
+    return Connection(Settings(on_failure, *limits))
+
+
+class Connection:
+    """Leaving waits for this rank's pending operations, unless an exception is the reason."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tree: RankTree | None = None
+
+    def __enter__(self) -> Communicator:
+        tree = self._begin()
+        try:
+            tree.joined.result()
+        except BaseException:
+            self._end(tree)
+            raise
+        return Communicator(tree)
+
+    async def __aenter__(self) -> Communicator:
+        tree = self._begin()
+        try:
+            await asyncio.wrap_future(tree.joined)
+        except BaseException:
+            self._end(tree)
+            raise
+        return Communicator(tree)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if (tree := self._tree) is None:
+            return
+        cause = _as_failure(error)
+        try:
+            if cause is None and (newest := tree.engine.newest()) is not None:
+                newest._block()
+        except BaseException as interruption:
+            cause = interruption
+            raise
+        finally:
+            try:
+                tree.leave(cause)
+                tree.left.result()
+            finally:
+                self._end(tree)
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if (tree := self._tree) is None:
+            return
+        cause = _as_failure(error)
+        try:
+            if cause is None and (newest := tree.engine.newest()) is not None:
+                await newest._until_done()
+        except BaseException as interruption:
+            cause = interruption
+            raise
+        finally:
+            tree.leave(cause)
+            try:
+                await asyncio.shield(asyncio.wrap_future(tree.left))
+            finally:
+                self.__exit__(None, cause or asyncio.CancelledError(), None)
+
+    def _begin(self) -> RankTree:
+        if self._tree is not None:
+            raise InvalidArgument("this connect() is already open; share its communicator")
+        self._tree = RankTree(find_ticket(), self._settings)
+        _open.add(self)
+        return self._tree
+
+    def _end(self, tree: RankTree) -> None:
+        self._tree = None
+        _open.discard(self)
+        tree.stop()
+
+    def _forsake(self) -> None:
+        tree, self._tree = self._tree, None
+        if tree is not None and tree.joined.done() and not tree.joined.exception():
+            tree.forsake(
+                Disconnected(
+                    "a forked child cannot use its parent's communicator; "
+                    "make the call in the rank's own process"
+                )
+            )
+
+
+def _as_failure(error: BaseException | None) -> BaseException | None:
+    is_success = isinstance(error, SystemExit) and error.code in (None, 0)
+    return None if is_success or isinstance(error, GeneratorExit) else error
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    for connection in list(_open):
+        connection.__exit__(None, getattr(sys, "last_value", None), None)
+
+
+def _forsake_after_fork() -> None:
+    while _open:
+        _open.pop()._forsake()
+
+
+os.register_at_fork(after_in_child=_forsake_after_fork)

@@ -1,0 +1,196 @@
+"""The supervision tree inside a rank, and the thread that it runs on."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
+from actorcomm.cluster.environment import Ticket
+from actorcomm.cluster.heartbeat import Heartbeat, StallClock
+from actorcomm.cluster.secret import Keys
+from actorcomm.cluster.uplink import NodeUplink, Uplink
+from actorcomm.comm.actor import CommunicatorActor, Submitted
+from actorcomm.comm.engine import Engine, Wiring
+from actorcomm.comm.operation import Operation
+from actorcomm.compression.actor import Compressor
+from actorcomm.errors import Disconnected, describe_reason
+from actorcomm.optim.actor import Optimizer
+from actorcomm.protocol.messages import Leave, OnFailure, ToNode, View, Welcome
+from actorcomm.schedules.shared_memory import Seat
+from actorcomm.transports.base import Transport
+from actorcomm.transports.broker import BrokerClient
+from actorcomm.transports.shm import SharedMemoryTransport
+
+# A restart costs no result, so only a loop of crashes is worth giving up for.
+MAX_RESTARTS_PER_SECOND = 1000
+MAX_CAUSE_CHARACTERS = 500
+_SUBMITTED = Submitted()
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    on_failure: OnFailure
+    failure_timeout: float
+    op_timeout: float
+
+
+class RankTree:
+    """Joins the job, runs the four actors until told to leave, and leaves.
+
+    `engine`, `supervisor` and `welcome` exist once `joined` is done.
+    """
+
+    engine: Engine
+    supervisor: Supervisor
+    welcome: Welcome
+
+    def __init__(self, ticket: Ticket | None, settings: Settings) -> None:
+        self._ticket, self._settings = ticket, settings
+        self._communicator: Ref[Any] | None = None
+        self._leaving = asyncio.Event()
+        self._cause: BaseException | None = None
+        self._forsaken = False
+        self._asked: set[Operation[Any]] = set()
+        self._thread = LoopThread("actorcomm")
+        self.joined: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.joined.set_running_or_notify_cancel()
+        self.left = self._thread.submit(self._live())
+
+    def ask(self, actor: str, message: object) -> Operation[Any]:
+        """Call one of the actors from any thread, through any restarts."""
+        operation: Operation[Any] = Operation(f"a message to the {actor}")
+        operation._seen = True
+
+        def answer(call: concurrent.futures.Future[Any]) -> None:
+            self._asked.discard(operation)
+            if not call.cancelled():
+                error = call.exception()
+                operation._finish(None if error else call.result(), error)
+
+        self._asked.add(operation)
+        if self._forsaken or self.left.done():
+            self._fail_asked()
+        else:
+            call = call_until_answered(self.supervisor[actor], message)
+            self._thread.submit(call).add_done_callback(answer)
+        return operation
+
+    def leave(self, cause: BaseException | None) -> None:
+        """Begin to leave, from any thread. `left` is done when peers no longer need this rank."""
+        self._on_loop(self._begin_leaving, cause)
+
+    def stop(self) -> None:
+        self._thread.stop()
+        self._fail_asked()
+
+    def forsake(self, error: Disconnected) -> None:
+        """In a forked child: never wake the loop, whose descriptor is the parent's too."""
+        self._communicator = None
+        self._forsaken = True
+        self.engine.forsake(error)
+
+    def _fail_asked(self) -> None:
+        while self._asked:
+            self._asked.pop()._finish(error=Disconnected("this rank has left the job"))
+
+    def _on_loop(self, action: Any, *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so the rank has left.
+            self._thread.loop.call_soon_threadsafe(action, *args)
+
+    def _begin_leaving(self, cause: BaseException | None) -> None:
+        if not self._leaving.is_set():
+            self._cause = cause
+            self._leaving.set()
+
+    async def _live(self) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                uplink = Uplink() if self._ticket is None else NodeUplink(self._ticket)
+                stack.callback(uplink.close)
+                settings = self._settings
+                self.welcome = await uplink.join(settings.on_failure, settings.failure_timeout)
+                workers = {name: Worker(f"actorcomm {name}") for name in _WORKING_ACTORS}
+                for worker in workers.values():
+                    stack.callback(worker.stop)
+                self.supervisor = await stack.enter_async_context(self._build(uplink, workers))
+                self._communicator = self.supervisor["communicator"]
+                stack.callback(asyncio.create_task(self._leave_if_given_up()).cancel)
+                self.joined.set_result(None)
+                await self._leaving.wait()
+                await self._leave(uplink, workers["communicator"])
+        except Exception as error:
+            if self.joined.done():
+                raise
+            self.joined.set_exception(error)
+
+    def _build(self, uplink: Uplink, workers: dict[str, Worker]) -> Supervisor:
+        def tell_node(message: ToNode) -> None:
+            self._on_loop(uplink.send, message)
+
+        wiring = Wiring(self._open_transport, self._wake_communicator, tell_node, self.leave)
+        shrink = self._settings.on_failure == "shrink"
+        self.engine = engine = Engine(uplink.member, self.welcome.members, shrink, wiring)
+        clock = StallClock(self._settings.op_timeout)
+        # These arguments are the supervisor's store: all that must outlive an actor is in them.
+        stores: list[tuple[str, Any, dict[str, Any]]] = [
+            ("compressor", Compressor, {"residuals": {}}),
+            ("optimizer", Optimizer, {"models": {}}),
+            ("communicator", CommunicatorActor, {"engine": engine}),
+        ]
+        children = [
+            Child(name, actor, kwargs={**store, "worker": workers[name]})
+            for name, actor, store in stores
+        ]
+        watched = {"uplink": uplink, "clock": clock, "observe": engine.observe_wait}
+        children.append(Child("heartbeat", Heartbeat, kwargs=watched))
+        return Supervisor(children, "one_for_one", MAX_RESTARTS_PER_SECOND, period=1.0)
+
+    def _wake_communicator(self) -> None:
+        if self._communicator is not None:
+            self._communicator.cast(_SUBMITTED)
+
+    def _open_transport(self, view: View) -> Transport:
+        seat = Seat(view.members.index(self.engine.member), len(view.members))
+        if self._ticket is None:
+            return SharedMemoryTransport(seat, None)
+        token = Keys(self._ticket.secret).broker_token
+        broker = BrokerClient(self._ticket.job, token, self.welcome.session, view.number)
+        return SharedMemoryTransport(seat, broker)
+
+    async def _leave_if_given_up(self) -> None:
+        try:
+            await self.supervisor.wait()
+        except Exception as error:
+            self._begin_leaving(error)
+
+    async def _leave(self, uplink: Uplink, worker: Worker) -> None:
+        engine = self.engine
+        engine.withdraw()
+        progress = await worker.run(engine.report)
+        view = 0 if engine.view is None else engine.view.number
+        cause = None if self._cause is None else _describe(self._cause)
+        await uplink.leave(
+            Leave(view, progress, engine.last_used_view, cause), self._settings.op_timeout
+        )
+        why = "" if cause is None else f" after {cause}"
+        closed = Disconnected(
+            f"this rank has left the job{why}. Operations need an open connect()."
+        )
+        await worker.run(engine.close, closed)
+
+
+_WORKING_ACTORS = ("compressor", "optimizer", "communicator")
+
+
+def _describe(error: BaseException) -> str:
+    """The error's first line, and where the user's code met it."""
+    text = describe_reason(error).splitlines()[0][:MAX_CAUSE_CHARACTERS]
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not frame.f_code.co_filename.startswith(package):
+            return f"{text} ({os.path.basename(frame.f_code.co_filename)}:{line})"
+    return text

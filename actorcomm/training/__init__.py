@@ -1,0 +1,1 @@
+"""Training steps that count each sample exactly once, whichever ranks die."""

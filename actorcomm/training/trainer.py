@@ -1,0 +1,221 @@
+"""Data-parallel training of a dict of arrays."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from actorcomm.arrays.dtypes import Array
+from actorcomm.comm import collectives
+from actorcomm.comm.operation import Operation
+from actorcomm.compression.actor import Tensor
+from actorcomm.compression.codec import Codec
+from actorcomm.compression.parse import as_codec
+from actorcomm.errors import InvalidArgument, MembershipChanged, require_count, require_number
+from actorcomm.optim.actor import Export, Import, Register, Update
+from actorcomm.optim.rules import Rule
+from actorcomm.rank.communicator import Communicator
+from actorcomm.training.batches import Cursor, Sampling, deal, redeal
+from actorcomm.training.gradients import GradientSum, check_params
+from actorcomm.training.script import Script, Waits, outcome
+from actorcomm.training.step import Step
+
+
+class ArrayTrainer:
+    """Trains `params`, a dict of numpy arrays, in place. Failures do not change the result.
+
+    Each step covers `global_batch` samples, whatever the number of ranks, in pieces of at most
+    `micro_batch`. All ranks start from the first member's weights. A replacement gets a peer's
+    weights, optimizer state, place in the data, and `extra`, which is a dict of the user's own.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        params: Mapping[str, Array],
+        optimizer: Rule,
+        *,
+        global_batch: int,
+        micro_batch: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        codec: Codec | str | None = None,
+        clip_norm: float | None = None,
+        extra: dict[Any, Any] | None = None,
+    ) -> None:
+        if not isinstance(comm, Communicator):
+            raise InvalidArgument("comm must come from `with actorcomm.connect() as comm`")
+        if not isinstance(optimizer, Rule):
+            raise InvalidArgument(
+                f"optimizer must be one such as actorcomm.optim.AdamW(lr=1e-3); got {optimizer!r}"
+            )
+        if extra is not None and not isinstance(extra, dict):
+            raise InvalidArgument(f"extra must be a dict; got {type(extra).__name__}")
+        self.optimizer = optimizer
+        self.extra = {} if extra is None else extra
+        self._comm, self._params = comm, check_params(params)
+        self._global_batch = require_count("global_batch", global_batch, 1)
+        self._micro_batch = (
+            None if micro_batch is None else require_count("micro_batch", micro_batch, 1)
+        )
+        self._shuffle, self._seed = bool(shuffle), require_count("seed", seed, 0)
+        self._codec = None if codec is None else as_codec(codec)
+        self._clip_norm = (
+            None if clip_norm is None else require_number("clip_norm", clip_norm, 0, above=True)
+        )
+        self._model = next(comm._model_numbers)
+        self._sums = GradientSum(self._params, comm.shared_empty)
+        self._cursor = Cursor()
+        self._synced_at: str | None = None  # the door of a sync that no step has followed yet
+        self._unfinished: Step | None = None
+        self._ask(Register(self._model, self._params)).wait()
+
+    def steps(
+        self,
+        n_samples: int,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        drop_last: bool = False,
+    ) -> Script[Step]:
+        """The steps over samples 0 to `n_samples` - 1, for `for` or `async for`.
+
+        They end after `epochs` or `max_steps`, whichever comes first, or one epoch if neither is
+        given. Both count from the start of training, so a later call goes on from here.
+        """
+        n_samples = require_count("n_samples", n_samples, 1)
+        sampling = Sampling(
+            n_samples, self._global_batch, self._shuffle, self._seed, bool(drop_last)
+        )
+        if not sampling.epoch_length:
+            raise InvalidArgument(
+                f"drop_last leaves no step: {n_samples} samples are fewer than global_batch"
+            )
+        if epochs is None and max_steps is None:
+            epochs = 1
+        last_epoch = np.inf if epochs is None else require_count("epochs", epochs, 0)
+        last_step = np.inf if max_steps is None else require_count("max_steps", max_steps, 0)
+        if (
+            self._cursor.step
+            and not self._comm.joined_late
+            and not self._is_before(last_epoch, last_step)
+        ):
+            warnings.warn(
+                f"there are no steps left after {self._cursor.step} steps and {self._cursor.epoch} "
+                "epochs: epochs and max_steps count from the start of training",
+                stacklevel=2,
+            )
+        return Script(self._steps(sampling, last_epoch, last_step))
+
+    def _is_before(self, last_epoch: float, last_step: float) -> bool:
+        return self._cursor.epoch < last_epoch and self._cursor.step < last_step
+
+    def _steps(
+        self, sampling: Sampling, last_epoch: float, last_step: float
+    ) -> Iterator[Step | Operation[Any]]:
+        door = self._door(sampling)
+        order, order_epoch = np.empty(0, int), -1
+        while True:
+            if self._unfinished is not None:
+                raise InvalidArgument(
+                    f"step {self._unfinished.index} has not committed. Run `for indices in step` "
+                    "to its end before going on to the next step."
+                )
+            if self._synced_at != door:
+                yield from self._sync(door)
+            if self._cursor.position >= sampling.epoch_length:  # The data has shrunk.
+                self._cursor = Cursor(self._cursor.step, self._cursor.epoch + 1, 0)
+            if not self._is_before(last_epoch, last_step):
+                return
+            cursor = self._cursor
+            if order_epoch != cursor.epoch:
+                order, order_epoch = sampling.order(cursor.epoch), cursor.epoch
+            ends_epoch = sampling.after(cursor).epoch > cursor.epoch
+            script = partial(self._run_step, sampling, order)
+            self._unfinished = Step(cursor.step, cursor.epoch, ends_epoch, self._sums, script)
+            self._synced_at = None
+            yield self._unfinished
+
+    def _door(self, sampling: Sampling) -> str:
+        """The name of this trainer's syncs. Ranks that differ in anything here get a Mismatch."""
+        layout = [(name, w.dtype.name, w.shape) for name, w in self._params.items()]
+        settings = {
+            "n_samples": sampling.n_samples,
+            "global_batch": sampling.global_batch,
+            "micro_batch": self._micro_batch,
+            "shuffle": sampling.shuffle,
+            "seed": sampling.seed,
+            "drop_last": sampling.drop_last,
+            "clip_norm": self._clip_norm,
+            "optimizer": type(self.optimizer).__name__,
+            "params": f"#{hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}",
+        }
+        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
+        return f"a step of trainer {self._model} ({listed})"
+
+    def _sync(self, door: str) -> Waits[None]:
+        state = yield from outcome(self._comm._custody.sync(door, self._export, None, None))
+        if state is not None:
+            yield from outcome(self._ask(Import(self._model, state["model"])))
+            self._cursor = Cursor(*state["cursor"])
+            self.extra.clear()
+            self.extra.update(state["extra"])
+        self._synced_at = door
+
+    def _export(self) -> dict[str, Any]:
+        model = self._ask(Export(self._model)).wait()
+        return {"model": model, "cursor": self._cursor, "extra": self.extra}
+
+    def _run_step(
+        self, sampling: Sampling, order: Array, step: Step
+    ) -> Iterator[Array | Operation[Any]]:
+        comm, sums = self._comm, self._sums
+        shares = deal(sampling.batch(self._cursor), self._micro_batch, comm.members)
+        sums.reset()
+        computed = 0
+        while True:
+            for piece in shares[comm.rank][computed:]:
+                yield from step._offer(order[piece.start : piece.stop].copy())
+                computed += 1
+            try:
+                loss, scale, contributors = yield from self._reduce()
+                break
+            except MembershipChanged:
+                # This rank's sums are untouched. Without state, a sync admits nobody.
+                yield from outcome(comm.sync())
+                shares = redeal(shares, self._micro_batch, comm.members)
+        self.optimizer.check()
+        update = Update(
+            self._model, step.index + 1, sums.by_name, scale, self._clip_norm, self.optimizer
+        )
+        step.grad_norm = yield from outcome(self._ask(update))
+        step.loss, step.contributors = loss, contributors
+        self._cursor, self._unfinished = sampling.after(self._cursor), None
+
+    def _reduce(self) -> Waits[tuple[float, float, tuple[int, ...]]]:
+        """Sum over the ranks. Returns the loss, the factor that makes the sums means, and who."""
+        engine, sums = self._comm._engine, self._sums
+        sums.seal()
+        tally = np.array([sums.loss, sums.weight])
+        yield from outcome(collectives.all_reduce(engine, tally, "sum", tally, strict=True))
+        loss, weight = tally.tolist()
+        if not weight:
+            raise InvalidArgument("every micro-batch of this step has weight 0, so it has no mean")
+        if self._codec is None:
+            scale = 1 / weight
+            reduction = collectives.all_reduce(engine, sums.flat, "sum", sums.flat, strict=True)
+        else:
+            # Scaled before encoding, so that residuals mean the same in a short step.
+            scale, targets = 1.0, list(sums.by_name.values())
+            tensors = [Tensor(total, (self._model, name)) for name, total in sums.by_name.items()]
+            reduction = self._comm._compressed.reduce(
+                self._codec, "sum", tensors, targets, lambda: None, 1 / weight, strict=True
+            )
+        yield from outcome(reduction)
+        return loss / weight, scale, reduction.contributors
+
+    def _ask(self, message: object) -> Operation[Any]:
+        return self._comm._tree.ask("optimizer", message)
