@@ -1,0 +1,36 @@
+# Every target sets up what it needs in .venv. It takes Python 3.11 or later and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
+
+.PHONY: demo test lint soak bench clean
+
+demo: $(VENV)/.examples
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/comm/test_kills.py -s --timeout=3600 --kills=200
+
+bench: $(VENV)/.dev
+	$(BIN)/actorcomm bench all-reduce
+	$(BIN)/actorcomm bench recovery
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info actorcomm/arrays/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@ $(VENV)/.examples

@@ -1,0 +1,90 @@
+"""Trains a small numpy network on scikit-learn's handwritten digits.
+
+    python examples/digits.py
+    actorcomm run -n 4 examples/digits.py
+
+The data is the UCI "Optical Recognition of Handwritten Digits" set, by E. Alpaydin and C. Kaynak.
+"""
+
+import argparse
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+import actorcomm as ac
+
+TEST_SAMPLES = 360
+
+
+def load_data():
+    """(images, labels) for training, and the same for testing."""
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(labels))
+    test, train = order[:TEST_SAMPLES], order[TEST_SAMPLES:]
+    return (images[train] / 16, labels[train]), (images[test] / 16, labels[test])
+
+
+def make_params(hidden=128):
+    rng = np.random.default_rng(0)
+    return {
+        "w1": rng.normal(0, np.sqrt(2 / 64), (64, hidden)),
+        "b1": np.zeros(hidden),
+        "w2": rng.normal(0, np.sqrt(2 / hidden), (hidden, 10)),
+        "b2": np.zeros(10),
+    }
+
+
+def forward(params, images):
+    hidden = np.maximum(images @ params["w1"] + params["b1"], 0)
+    return hidden, hidden @ params["w2"] + params["b2"]
+
+
+def gradients_and_loss(params, images, labels):
+    """Of the mean cross-entropy."""
+    hidden, scores = forward(params, images)
+    scores -= scores.max(axis=1, keepdims=True)
+    log_chances = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+    d_scores = (np.exp(log_chances) - np.eye(10)[labels]) / len(labels)
+    d_hidden = (d_scores @ params["w2"].T) * (hidden > 0)
+    gradients = {
+        "w1": images.T @ d_hidden,
+        "b1": d_hidden.sum(axis=0),
+        "w2": hidden.T @ d_scores,
+        "b2": d_scores.sum(axis=0),
+    }
+    return gradients, -log_chances[np.arange(len(labels)), labels].mean()
+
+
+def accuracy(params, images, labels):
+    return (forward(params, images)[1].argmax(axis=1) == labels).mean()
+
+
+def show_progress(step, epochs):
+    done = step.epoch + 1
+    bar = ("#" * (30 * done // epochs)).ljust(30, "-")
+    text = f"{bar} epoch {done}/{epochs}  loss {step.loss:.4f}  ranks {len(step.contributors)}"
+    print(text, end="\n" if done == epochs else "\r", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Train a network on handwritten digits.")
+    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--codec", help="for example topk:fraction=0.1")
+    options = parser.parse_args()
+    (images, labels), test_set = load_data()
+    params = make_params()
+
+    with ac.connect() as comm:
+        optimizer = ac.optim.AdamW(lr=3e-3)
+        trainer = ac.ArrayTrainer(comm, params, optimizer, global_batch=64, codec=options.codec)
+        for step in trainer.steps(len(labels), epochs=options.epochs):
+            for indices in step:
+                step.add(*gradients_and_loss(params, images[indices], labels[indices]))
+            if step.ends_epoch and comm.rank == step.contributors[0]:
+                show_progress(step, options.epochs)
+        if comm.rank == comm.leader:
+            print(f"test accuracy {accuracy(params, *test_set):.1%}")
+
+
+if __name__ == "__main__":
+    main()
