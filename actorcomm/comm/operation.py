@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", covariant=True)
 
+SIGNAL_CHECK_S = 0.25
+
 
 class Operation(Generic[T]):
     """A call that has started. `await` it, or call `wait()`, for its result.
@@ -54,7 +56,7 @@ class Operation(Generic[T]):
         return f"<Operation {self._name}, {state}>"
 
     def __del__(self) -> None:
-        if not self._seen:
+        if not getattr(self, "_seen", True):  # Ctrl-C can cut __init__ short.
             failed = f" It failed: {self._error}" if self._error else ""
             warnings.warn(
                 f"nobody waited for {self._name}; `await` it or call .wait().{failed}",
@@ -66,7 +68,9 @@ class Operation(Generic[T]):
         done = threading.Lock()
         done.acquire()
         if self._on_done(done.release):
-            done.acquire()
+            # A Ctrl-C that lands just before the thread sleeps does not wake it.
+            while not done.acquire(timeout=SIGNAL_CHECK_S):
+                pass
 
     async def _until_done(self) -> None:
         loop = asyncio.get_running_loop()

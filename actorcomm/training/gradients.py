@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from actorcomm.arrays.dtypes import Array, DType, is_float, native, working_float
 from actorcomm.arrays.layout import as_array
@@ -21,7 +22,21 @@ def check_params(params: object) -> dict[str, Array]:
                 f"params[{name!r}] must be a writable numpy array of float32 or float64, since it "
                 f"is updated in place; got {getattr(weights, 'dtype', type(weights).__name__)}"
             )
+    _refuse_overlaps(params)
     return {name: params[name] for name in sorted(params)}
+
+
+def _refuse_overlaps(params: Mapping[str, Array]) -> None:
+    near: list[str] = []
+    for name in sorted(params, key=lambda name: byte_bounds(params[name])):
+        near = [other for other in near if np.may_share_memory(params[other], params[name])]
+        for other in near:
+            if np.shares_memory(params[other], params[name]):
+                raise InvalidArgument(
+                    f"params {other!r} and {name!r} share memory, and would be updated twice. "
+                    "List a tied array once, and add up its gradients."
+                )
+        near.append(name)
 
 
 class GradientSum:

@@ -4,7 +4,7 @@ A script is a generator that yields items for the user, and operations that it m
 it resumes after an operation, `wait()` returns at once.
 """
 
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from actorcomm.comm.operation import Operation
@@ -22,10 +22,13 @@ def outcome(operation: Operation[T]) -> Waits[T]:
 
 
 class Script(Generic[Item]):
-    """After a `break`, a cancellation or Ctrl-C, iterating again goes on where it stopped."""
+    """After a `break`, a cancellation or Ctrl-C, iterating again goes on where it stopped.
 
-    def __init__(self, script: Iterator[Item | Operation[Any]]) -> None:
-        self._script = script
+    `check` runs before each resumption. It is outside the script, which an exception would end.
+    """
+
+    def __init__(self, script: Iterator[Item | Operation[Any]], check: Callable[[], None]) -> None:
+        self._script, self._check = script, check
 
     def __iter__(self) -> Iterator[Item]:
         return self
@@ -34,11 +37,13 @@ class Script(Generic[Item]):
         return self
 
     def __next__(self) -> Item:
+        self._check()
         while isinstance(item := next(self._script), Operation):
             item._block()
         return item
 
     async def __anext__(self) -> Item:
+        self._check()
         for item in self._script:
             if not isinstance(item, Operation):
                 return item

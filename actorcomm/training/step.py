@@ -26,7 +26,7 @@ class Step(Script[Array]):
         sums: GradientSum,
         script: Callable[["Step"], Iterator[Array | Operation[Any]]],
     ) -> None:
-        super().__init__(script(self))
+        super().__init__(script(self), self._check_added)
         self.index, self.epoch, self.ends_epoch = index, epoch, ends_epoch
         self.loss = self.grad_norm = math.nan
         self.contributors: tuple[int, ...] = ()
@@ -51,9 +51,11 @@ class Step(Script[Array]):
         self._sums.add(gradients, mean_loss, weight)
         self._open_samples = 0
 
-    def _offer(self, indices: Array) -> Iterator[Array]:
+    def _offer(self, indices: Array) -> Array:
         self._open_samples = len(indices)
-        yield indices
+        return indices
+
+    def _check_added(self) -> None:
         if self._open_samples:
             raise InvalidArgument(
                 f"a micro-batch of step {self.index} got no step.add(), so its samples would be "

@@ -68,7 +68,7 @@ class ArrayTrainer:
         )
         self._model = next(comm._model_numbers)
         self._sums = GradientSum(self._params, comm.shared_empty)
-        self._cursor = Cursor()
+        self._cursor, self._updates = Cursor(), 0
         self._synced_at: str | None = None  # the door of a sync that no step has followed yet
         self._unfinished: Step | None = None
         self._ask(Register(self._model, self._params)).wait()
@@ -108,7 +108,14 @@ class ArrayTrainer:
                 "epochs: epochs and max_steps count from the start of training",
                 stacklevel=2,
             )
-        return Script(self._steps(sampling, last_epoch, last_step))
+        return Script(self._steps(sampling, last_epoch, last_step), self._check_committed)
+
+    def _check_committed(self) -> None:
+        if self._unfinished is not None:
+            raise InvalidArgument(
+                f"step {self._unfinished.index} has not committed. Run `for indices in step` "
+                "to its end before going on to the next step."
+            )
 
     def _is_before(self, last_epoch: float, last_step: float) -> bool:
         return self._cursor.epoch < last_epoch and self._cursor.step < last_step
@@ -119,11 +126,6 @@ class ArrayTrainer:
         door = self._door(sampling)
         order, order_epoch = np.empty(0, int), -1
         while True:
-            if self._unfinished is not None:
-                raise InvalidArgument(
-                    f"step {self._unfinished.index} has not committed. Run `for indices in step` "
-                    "to its end before going on to the next step."
-                )
             if self._synced_at != door:
                 yield from self._sync(door)
             if self._cursor.position >= sampling.epoch_length:  # The data has shrunk.
@@ -160,7 +162,7 @@ class ArrayTrainer:
         state = yield from outcome(self._comm._custody.sync(door, self._export, None, None))
         if state is not None:
             yield from outcome(self._ask(Import(self._model, state["model"])))
-            self._cursor = Cursor(*state["cursor"])
+            self._cursor, self._updates = Cursor(*state["cursor"]), state["model"]["updates"]
             self.extra.clear()
             self.extra.update(state["extra"])
         self._synced_at = door
@@ -178,7 +180,7 @@ class ArrayTrainer:
         computed = 0
         while True:
             for piece in shares[comm.rank][computed:]:
-                yield from step._offer(order[piece.start : piece.stop].copy())
+                yield step._offer(order[piece.start : piece.stop].copy())
                 computed += 1
             try:
                 loss, scale, contributors = yield from self._reduce()
@@ -187,11 +189,13 @@ class ArrayTrainer:
                 # This rank's sums are untouched. Without state, a sync admits nobody.
                 yield from outcome(comm.sync())
                 shares = redeal(shares, self._micro_batch, comm.members)
-        self.optimizer.check()
-        update = Update(
-            self._model, step.index + 1, sums.by_name, scale, self._clip_norm, self.optimizer
-        )
-        step.grad_norm = yield from outcome(self._ask(update))
+        if scale:  # A step in which nothing has any weight has no gradient.
+            self.optimizer.check()
+            self._updates += 1
+            update = Update(
+                self._model, self._updates, sums.by_name, scale, self._clip_norm, self.optimizer
+            )
+            step.grad_norm = yield from outcome(self._ask(update))
         step.loss, step.contributors = loss, contributors
         self._cursor, self._unfinished = sampling.after(self._cursor), None
 
@@ -200,10 +204,11 @@ class ArrayTrainer:
         engine, sums = self._comm._engine, self._sums
         sums.seal()
         tally = np.array([sums.loss, sums.weight])
-        yield from outcome(collectives.all_reduce(engine, tally, "sum", tally, strict=True))
+        tallying = collectives.all_reduce(engine, tally, "sum", tally, strict=True)
+        yield from outcome(tallying)
         loss, weight = tally.tolist()
         if not weight:
-            raise InvalidArgument("every micro-batch of this step has weight 0, so it has no mean")
+            return np.nan, 0.0, tallying.contributors
         if self._codec is None:
             scale = 1 / weight
             reduction = collectives.all_reduce(engine, sums.flat, "sum", sums.flat, strict=True)
