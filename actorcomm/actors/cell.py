@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
-from actorcomm.errors import ActorDied, MailboxFull, Refuse
+from actorcomm.errors import ActorDied, InvalidArgument, MailboxFull, Refuse
 
 if TYPE_CHECKING:
     from actorcomm.actors.actor import Actor
@@ -67,7 +67,11 @@ class Cell:
         self._wake()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
-        task = self.loop.create_task(work)
+        if not asyncio.iscoroutine(work):
+            raise InvalidArgument(f"spawn needs a coroutine, such as self.work(); got {work!r}")
+        task = self.loop.create_task(self._contain(work))
+        # A task that is cancelled before its first step would leave `work` never awaited.
+        task.add_done_callback(lambda _: work.close())
         self._subtasks.add(task)
         task.add_done_callback(self._subtask_ended)
         if self.reason is not None:
@@ -182,10 +186,20 @@ class Cell:
         self._changed.set()
         self._changed.clear()
 
+    async def _contain(self, work: Coroutine[Any, Any, object]) -> object:
+        try:
+            return await work
+        except SystemExit as error:  # Out of a task, it would end the loop and all its actors.
+            self._crash(error)
+            raise asyncio.CancelledError from error
+
     def _subtask_ended(self, task: asyncio.Task[object]) -> None:
         self._subtasks.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if error is not None and self._stopping is None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        if self._stopping is None:
             self._stopping = error
             self.task.cancel()
 

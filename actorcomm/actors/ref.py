@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from actorcomm.errors import ActorDied, CallTimeout, InvalidArgument
+from actorcomm.errors import ActorDied, CallTimeout, InvalidArgument, require_number
 
 if TYPE_CHECKING:
     from actorcomm.actors.cell import Cell
@@ -42,6 +42,8 @@ class Ref(Generic[Message]):
 
     async def call(self, message: Message, timeout: float | None = 5.0) -> Any:
         """Send, and wait for the answer. Raises `ActorDied`, `CallTimeout` or `Refuse`."""
+        if timeout is not None:
+            timeout = require_number("timeout", timeout, 0)
         cell = self._supervisor._find(self._path)
         if cell is None:
             raise ActorDied(self.name, "noproc", delivered=False)
@@ -90,8 +92,8 @@ class Ref(Generic[Message]):
 async def call_until_answered(ref: Ref[Any], message: object) -> Any:
     """Call again after each restart. Handling the message twice must be harmless.
 
-    Kills are retried for as long as the supervisor lives. A message that keeps crashing its actor
-    is given up on.
+    Kills are retried for as long as the actor is restarted. A message that keeps crashing its
+    actor is given up on.
     """
     crashes = 0
     while True:
@@ -99,7 +101,7 @@ async def call_until_answered(ref: Ref[Any], message: object) -> Any:
             return await ref.call(message, timeout=None)
         except ActorDied as died:
             crashes += died.delivered and died.reason != "killed"
-            if crashes == CRASHES_PER_MESSAGE or not ref._supervisor._is_supervising():
+            if crashes == CRASHES_PER_MESSAGE or not ref._supervisor._keeps_alive(ref._path):
                 raise
             if died.reason == "noproc":
                 await asyncio.sleep(0.001)

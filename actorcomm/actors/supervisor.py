@@ -67,6 +67,8 @@ class Supervisor(Actor[object]):
                 raise InvalidArgument(f"two children are named {child.name!r}; rename one")
             self._children[child.name] = child
         self._cells: dict[str, Cell] = {}
+        self._retrying: set[str] = set()
+        self._finished: set[str] = set()  # They have ended, and no restart is due.
 
     async def __aenter__(self) -> Self:
         if hasattr(self, "_cell"):
@@ -127,8 +129,10 @@ class Supervisor(Actor[object]):
                     child = self._children[cell.name]
                     if policy.is_due_a_restart(child, cell.reason):
                         await self._restart(child, cell.reason)
+                    else:
+                        self._finished.add(child.name)
             case _Retry(child, reason):
-                if child.name not in self._cells:
+                if child.name in self._retrying:
                     await self._restart(child, reason)
             case _:
                 await super().handle(message)
@@ -140,8 +144,14 @@ class Supervisor(Actor[object]):
         while self._cells:
             self._cells.popitem()[1].kill()
 
-    def _is_supervising(self) -> bool:
-        return self._cell.reason is None
+    def _keeps_alive(self, path: Sequence[str]) -> bool:
+        """Whether that actor is running, or may be about to be restarted."""
+        if self._cell.reason is not None or path[0] in self._finished:
+            return False
+        cell = self._find(path[:1])
+        if len(path) > 1 and cell is not None and isinstance(cell.actor, Supervisor):
+            return cell.actor._keeps_alive(path[1:])
+        return True
 
     def _find(self, path: Sequence[str]) -> Cell | None:
         cell = self._cells.get(path[0])
@@ -157,11 +167,16 @@ class Supervisor(Actor[object]):
             return
         log.info("restarting actor %r after: %s", ended.name, describe_reason(reason))
         group = policy.restarted_together(self._strategy, list(self._children.values()), ended)
+        # This restart replaces any retry that is queued for a child of the group.
+        self._retrying -= {child.name for child in group}
+        self._finished -= {child.name for child in group if child.restart != "temporary"}
+        self._finished |= {child.name for child in group if child.restart == "temporary"}
         await self._stop(group)
         for child in group:
             failure = None if child.restart == "temporary" else await self._start(child)
             if failure is not None:
                 log.error("actor %r failed to restart: %s", child.name, describe_reason(failure))
+                self._retrying.add(child.name)
                 # As a message, so that a shutdown is served between the tries.
                 self._cell.signal(_Retry(child, failure))
                 return
@@ -180,7 +195,7 @@ class Supervisor(Actor[object]):
         """Start one child, and return why it failed, if it did."""
         try:
             actor = child.actor(**child.kwargs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return error
         if not isinstance(actor, Actor):
             return InvalidArgument(f"{type(actor).__name__} must derive from Actor")

@@ -68,6 +68,10 @@ class Worker:
             outcome: tuple[Callable[[Any], None], object]
             try:
                 outcome = result.set_result, job(*args)
+            except StopIteration as error:  # A future refuses it, and would never be done.
+                failure = RuntimeError("a worker's job raised StopIteration")
+                failure.__cause__ = error
+                outcome = result.set_exception, failure
             except BaseException as error:
                 outcome = result.set_exception, error
             with contextlib.suppress(RuntimeError):  # The loop closed in the meantime.
