@@ -1,0 +1,49 @@
+"""The manual's examples and the example programs, run as a user would run them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.jobs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(jobs, tmp_path, name):
+    script = tmp_path / "example.py"
+    script.write_text(EXAMPLES[name])
+    job = jobs.command("run", "-n", 3, "--restarts", 0, script)
+    assert job.exit_code() == 0, job.output
+    assert "Warning" not in job.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+        assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
+
+
+def test_digits_reaches_its_accuracy_with_compression(jobs):
+    job = jobs.command("run", "-n", 2, ROOT / "examples/digits.py", "--codec", "topk:fraction=0.1")
+    assert job.exit_code() == 0, job.output
+    assert "epoch 30/30" in job.output
+    assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 95
+
+
+def test_the_demo_survives_its_kill():
+    command = [sys.executable, ROOT / "examples/demo.py"]
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    assert "[node] rank 0 was killed by SIGKILL" in output
+    assert re.search(r"replacement joined at step +\d+", output)
+    assert re.search(r"samples lost, repeated +0, 0\n", output)
+    assert float(re.search(r"test accuracy +([\d.]+)%", output)[1]) >= 95
+    assert float(re.search(r"difference in a weight +(\S+),", output)[1]) < 1e-9
