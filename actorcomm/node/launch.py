@@ -15,6 +15,7 @@ from actorcomm.protocol.job import Job
 
 MAX_LISTED_FAILURES = 10
 DESCRIPTORS_PER_RANK = 16
+AMPLE_DESCRIPTORS = 65_536
 
 
 def run_ranks(command: Sequence[str], ranks: int, restarts: int) -> int:
@@ -24,15 +25,14 @@ def run_ranks(command: Sequence[str], ranks: int, restarts: int) -> int:
     job = Job(ranks, require_count("restarts", restarts, 0))
     _allow_descriptors(256 + DESCRIPTORS_PER_RANK * ranks)
     console = Console()
-    try:
-        interruption = run(_supervise(job, command, find_secret(), console))
-    finally:
-        console.close()
+    interruption = run(_supervise(job, command, find_secret(), console))
+    console.drain(patient=interruption is None)
     if interruption is not None:
         console.say(f"the job was stopped by {interruption.name}")
         return 128 + interruption
     if job.exit_code:
         _list_failures(job, console)
+        console.drain(patient=True)
     return job.exit_code
 
 
@@ -65,8 +65,10 @@ def _allow_descriptors(needed: int) -> None:
         raise InvalidArgument(
             f"this many ranks need {needed} open files; raise ulimit -n from {hard}"
         )
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    # Ranks inherit this, and need a descriptor for each shared buffer of each peer.
+    wanted = max(needed, AMPLE_DESCRIPTORS if hard < 0 else min(hard, AMPLE_DESCRIPTORS))
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _list_failures(job: Job, console: Console) -> None:

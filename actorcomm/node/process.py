@@ -8,7 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from actorcomm.node.console import STDERR, STDOUT, Console
+from actorcomm.node.console import STDERR, STDOUT, Console, start_thread
 
 LAST_WORDS_S = 0.2
 
@@ -46,22 +46,17 @@ class RankProcess:
             os.close(lifeline)
         self.pid = self._process.pid
         self._reaping = threading.Lock()
-        self._relays = [
-            _start_thread(console.relay, self._process.stdout, STDOUT, rank),
-            _start_thread(console.relay, self._process.stderr, STDERR, rank),
-        ]
-        self._watcher = _start_thread(self._watch, on_exit)
+        assert self._process.stdout is not None
+        assert self._process.stderr is not None
+        console.relay(self._process.stdout, STDOUT, rank)
+        self._last_words = console.relay(self._process.stderr, STDERR, rank)
+        start_thread(self._watch, on_exit)
 
     def signal_group(self, number: int) -> None:
         # Until the rank is reaped, its number cannot belong to anybody else.
         with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
             if self._process.returncode is None:
                 os.killpg(self.pid, number)
-
-    def join(self, timeout: float) -> None:
-        """Wait for the exit, and for the last of the output."""
-        for thread in (self._watcher, *self._relays):
-            thread.join(timeout)
 
     def _watch(self, on_exit: Callable[[int], None]) -> None:
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
@@ -70,7 +65,7 @@ class RankProcess:
             code = self._process.wait()
         os.close(self._lifeline)
         if code > 0:  # Its traceback should be read before the errors that it causes in others.
-            self._relays[1].join(LAST_WORDS_S)
+            self._last_words.join(LAST_WORDS_S)
         on_exit(code)
 
 
@@ -82,9 +77,3 @@ def _arm(lifeline: int, group: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
-    return thread

@@ -20,7 +20,6 @@ from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
 
 GRACE_S = 5.0  # between passing a signal on to the ranks and killing them
-JOIN_S = 1.0
 CANNOT_EXECUTE = 126
 
 
@@ -111,8 +110,6 @@ class Ranks(Actor[Event]):
         await asyncio.sleep(0)  # The cancelled watches close their sockets.
         self._switchboard.close()
         self._broker.close()
-        for process in self._processes.values():
-            process.join(JOIN_S)
 
     def _greet(self, caller: bytes, hello: messages.Hello) -> None:
         member = hello.member
