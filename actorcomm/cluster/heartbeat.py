@@ -14,7 +14,10 @@ LONGEST_TICK_S = 0.5
 
 
 class Wait(NamedTuple):
-    """An exchange that has not ended, and the ranks that have not come to it."""
+    """An exchange that has not ended, and the ranks that have not come to it.
+
+    With none absent, the wait is for the next view, which a newcomer calls view 0.
+    """
 
     view: int
     exchange: int
@@ -28,12 +31,12 @@ class StallClock:
     def __init__(self, op_timeout: float) -> None:
         self.tick_s = min(LONGEST_TICK_S, op_timeout / 10)
         self._op_timeout = op_timeout
-        self._waiting_in: tuple[int, int] | None = None
+        self._waiting_in: tuple[int, int, bool] | None = None
         self._ticks = 0
         self._next_notice_s = 0.0
 
     def tick(self, wait: Wait | None) -> Stalled | None:
-        waiting_in = None if wait is None else (wait.view, wait.exchange)
+        waiting_in = None if wait is None else (wait.view, wait.exchange, not wait.absent)
         if wait is None or waiting_in != self._waiting_in:
             self._waiting_in, self._ticks = waiting_in, 0
             self._next_notice_s = min(FIRST_NOTICE_S, self._op_timeout / 2)

@@ -94,7 +94,7 @@ def broadcast(engine: Engine, x: object, root: object) -> Operation[Any]:
     ranks = tuple(member.rank for member in engine.members)
     source = require_count("root", root, 0)
     if source not in ranks:
-        raise InvalidArgument(f"root {root} is not a member; choose one of {ranks}")
+        raise _no_member(source, ranks)
     is_root = source == engine.member.rank
     parts = values.pack(x, "x") if is_root else ()
     if isinstance(x, np.ndarray):
@@ -105,6 +105,8 @@ def broadcast(engine: Engine, x: object, root: object) -> Operation[Any]:
 
     def procedure(view: View) -> Steps:
         outcome = yield Publish(signature, parts, offered)
+        if source not in view.ranks:  # A sync that was ahead in the queue has dropped it.
+            return Raised(_no_member(source, view.ranks))
         place = view.ranks.index(source)
         # A rank that passed None takes what comes. One that passed something must agree.
         given = [note or outcome.notes[place] for note in outcome.notes]
@@ -114,6 +116,10 @@ def broadcast(engine: Engine, x: object, root: object) -> Operation[Any]:
         return values.unpack(outcome.payloads[place], engine.pool.empty)
 
     return engine.submit(Pending(Operation(signature), procedure, needs=(source,)))
+
+
+def _no_member(root: int, ranks: tuple[int, ...]) -> InvalidArgument:
+    return InvalidArgument(f"root {root} is not a member; choose one of {ranks}")
 
 
 def refuse(engine: Engine, name: str, error: InvalidArgument) -> None:

@@ -5,9 +5,10 @@ small operation that meets its peers at once, and otherwise the communicator's w
 belongs to the rank's supervisor, so that a restarted communicator finds all as it was.
 """
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -152,43 +153,37 @@ class Engine:
         self.halt()
 
     def observe_wait(self) -> Wait | None:
-        head, view, transport = self._head(), self.view, self._transport
-        if head is None or view is None or transport is None:
+        head, transport, view = self._head(), self._transport, self.view
+        if head is None or transport is not self._transport:  # The two must be of one view.
             return None
-        absent = tuple(
-            view.members[index].rank for index in transport.absent() if index < len(view.members)
-        )
-        return Wait(view.number, transport.progress().committed, head.operation._name, absent)
+        name = head.operation._name
+        if view is None or transport is None or self._reported:
+            return Wait(0 if view is None else view.number, 0, name, ())
+        absent = tuple(view.members[place].rank for place in transport.absent())
+        return Wait(view.number, transport.progress().committed, name, absent) if absent else None
 
     # On the communicator's worker.
 
     def drive(self) -> None:
         """Run the queue until it is empty or the view is halted."""
-        with self._driver:
-            try:
-                while self._transport is not None and not self._reported and self._step():
-                    pass
-            except BaseException as error:
-                self._withdrawn = self._reported = True
-                self._refresh()
-                self.wiring.give_up(error)
+        with self._driving():
+            while not self._reported and self._step():
+                pass
 
     def report(self) -> Progress:
         """After `halt`: how far this rank has come. It comes no further until the next view."""
-        with self._driver:
-            if self._transport is None:
-                return Progress()
-            if self._transport.in_progress and not self._reported:
+        with self._driving():
+            if self._transport is not None and self._transport.in_progress and not self._reported:
                 self._step()  # It cannot commit, but may find that it holds the result.
             self._reported = True
             self._refresh()
-            progress = self._transport.progress()
-            if progress.committed:
-                self._note_use()
-            return progress
+        progress = Progress() if self._transport is None else self._transport.progress()
+        if progress.committed:
+            self._note_use()
+        return progress
 
     def install(self, install: messages.Install) -> None:
-        with self._driver:
+        with self._driving():
             if self._withdrawn or (self.view and self.view.number >= install.view.number):
                 return
             if (old := self._transport) is not None and install.settled > old.progress().committed:
@@ -214,6 +209,17 @@ class Engine:
             self._closed, self._transport, self._direct = error, None, None
         self._fail_all(error)
         self.pool.release_idle(older_than_s=0)
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        """A failure here is this rank's alone. It must leave, or its peers would wait for it."""
+        with self._driver:
+            try:
+                yield
+            except BaseException as error:
+                self._withdrawn = self._reported = True
+                self._refresh()
+                self.wiring.give_up(error)
 
     def _step(self) -> bool:
         """Take the oldest operation one exchange further. False if there is nothing to do now."""

@@ -24,7 +24,7 @@ class _Session:
     on_failure: OnFailure | None = None
     stateful: bool = False
     last_used_view: int = 0  # by the ranks that have ended well
-    last_stall: tuple[int, int, float] | None = None
+    last_stall: tuple[int, bool, int, float] | None = None
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Failure:
     member: Member
     cause: str
     session: _Session
-    view: int  # the last one that it was in
+    view: int  # the last one that it was in; 0 for a replacement that never got in
     crashed: bool  # its own code failed, as opposed to its being killed
     replaceable: bool = True
     replaced: bool = False
@@ -100,6 +100,8 @@ class Job:
         if process.failure is not None:  # It caught the exception that it left with.
             self.failures.remove(process.failure)
         session = self._session_to_join(process)
+        if session is not process.session:  # Connecting again is going on, too.
+            process.session.last_used_view = process.session.membership.view.number
         session.on_failure = on_failure
         process.session, process.failure = session, None
         process.connected, process.has_left = True, False
@@ -122,7 +124,7 @@ class Job:
                 session.stateful = True
                 return self._replace()
             case messages.Stalled():
-                return self._stalled(session, message)
+                return self._stalled(member, session, message)
             case messages.Leave():
                 return self._leave(member, process, message)
         return []
@@ -178,7 +180,8 @@ class Job:
         return actions + self._replace() + self._release_newcomers(session, leave.error is None)
 
     def _fail(self, member: Member, process: _Process, cause: str, crashed: bool) -> list[Action]:
-        view = process.session.membership.view.number
+        current = process.session.membership.view
+        view = current.number if member in current.members else 0
         process.failure = Failure(member, cause, process.session, view, crashed)
         process.failure.replaceable = not process.has_left
         self.failures.append(process.failure)
@@ -220,20 +223,25 @@ class Job:
                     actions.append(Kill(member))
         return actions
 
-    def _stalled(self, session: _Session, stall: messages.Stalled) -> list[Action]:
+    def _stalled(self, waiter: Member, session: _Session, stall: messages.Stalled) -> list[Action]:
         membership = session.membership
-        absent = membership.unreported or [
-            member for member in membership.remaining if member.rank in stall.absent
-        ]
+        if waiter not in membership.view.members:
+            notice = f"the replacement of rank {waiter.rank} has waited {stall.seconds:g} s"
+            return (
+                [] if stall.overdue else [Say(f"{notice} for the others to call {stall.operation}")]
+            )
+        # A wait for peers says nothing about a change, which may have begun a moment ago.
+        named = [member for member in membership.remaining if member.rank in stall.absent]
+        absent = named if stall.absent else membership.unreported
         if stall.view != membership.view.number or not absent:
             return []
         if stall.overdue:
             cause = f"was removed for keeping {stall.operation} waiting {stall.seconds:g} s"
             cause += " (op_timeout)"
             return [action for member in absent for action in self.condemn(member, cause)]
-        notice = (stall.view, stall.exchange, stall.seconds)
-        if session.last_stall is not None and notice <= session.last_stall:
+        told = (stall.view, not stall.absent, stall.exchange, stall.seconds)
+        if session.last_stall is not None and told <= session.last_stall:
             return []  # Every waiting rank reports the same stall.
-        session.last_stall = notice
+        session.last_stall = told
         who = name_ranks(member.rank for member in absent)
         return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}")]

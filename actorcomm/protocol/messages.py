@@ -75,7 +75,7 @@ class Stalled(Message, frozen=True):
     view: int
     exchange: int
     operation: str
-    absent: tuple[int, ...]
+    absent: tuple[int, ...]  # none, if the wait is for the next view
     seconds: float
     overdue: bool
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import atexit
+import concurrent.futures
+import contextlib
 import os
 import sys
-from types import TracebackType
+from collections.abc import Iterator
 
 from actorcomm.cluster.environment import find_ticket
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
@@ -64,43 +66,29 @@ class Connection:
             raise
         return Communicator(tree)
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if (tree := self._tree) is None:
-            return
-        cause = _as_failure(error)
-        try:
-            if cause is None and (newest := tree.engine.newest()) is not None:
-                newest._block()
-        except BaseException as interruption:
-            cause = interruption
-            raise
-        finally:
-            try:
-                tree.leave(cause)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if (tree := self._tree) is not None:
+            with self._closing(tree):
+                tree.leave(_as_failure(error))
                 tree.left.result()
-            finally:
-                self._end(tree)
 
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if (tree := self._tree) is None:
-            return
-        cause = _as_failure(error)
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if (tree := self._tree) is not None:
+            with self._closing(tree):
+                tree.leave(_as_failure(error))
+                await asyncio.shield(asyncio.wrap_future(tree.left))
+
+    @contextlib.contextmanager
+    def _closing(self, tree: RankTree) -> Iterator[None]:
         try:
-            if cause is None and (newest := tree.engine.newest()) is not None:
-                await newest._until_done()
+            yield
         except BaseException as interruption:
-            cause = interruption
+            # Give up the pending operations, but let peers finish with this rank's buffers.
+            tree.leave(interruption)
+            concurrent.futures.wait([tree.left])
             raise
         finally:
-            tree.leave(cause)
-            try:
-                await asyncio.shield(asyncio.wrap_future(tree.left))
-            finally:
-                self.__exit__(None, cause or asyncio.CancelledError(), None)
+            self._end(tree)
 
     def _begin(self) -> RankTree:
         if self._tree is not None:

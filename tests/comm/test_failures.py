@@ -169,3 +169,20 @@ def holds_the_gil(comm):
 
 def test_a_rank_that_holds_the_gil_is_not_dead(jobs):
     assert jobs.run(holds_the_gil, 2, failure_timeout=2) == {0: 2, 1: 2}
+
+
+def broadcast_behind_a_sync(comm):
+    comm.barrier().wait()
+    if comm.rank == 0:
+        await_mark("called")
+        die()
+    syncing, broadcast = comm.sync(), comm.broadcast(None, 0)
+    mark("called")
+    syncing.wait()
+    with pytest.raises(ac.InvalidArgument, match="root 0 is not a member"):
+        broadcast.wait()
+    return comm.all_reduce(1).wait()
+
+
+def test_a_root_that_an_earlier_sync_drops_is_refused(jobs):
+    assert jobs.run(broadcast_behind_a_sync, 2) == {1: 1}

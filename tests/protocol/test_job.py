@@ -272,4 +272,44 @@ def test_a_change_that_stalls_blames_the_rank_that_has_not_reported():
     job = Play().job
     job.exited(C, KILLED)
     job.receive(A, messages.Report(1, Progress()))
-    assert job.receive(A, stall(5)) == [Say("barrier has waited 5 s for rank 1")]
+    assert job.receive(A, stall(5, ())) == [Say("barrier has waited 5 s for rank 1")]
+
+
+def test_an_overdue_wait_for_one_rank_does_not_blame_those_who_are_just_answering_a_halt():
+    job = Play().job
+    assert job.receive(A, stall(60, overdue=True)) == [Kill(C)]
+    job.exited(C, KILLED)
+    assert job.receive(B, stall(60, overdue=True)) == []
+    job.receive(A, messages.Report(1, Progress()))
+    assert job.receive(A, stall(60, overdue=True)) == []
+    assert job.receive(A, stall(60, (), overdue=True)) == [Kill(B)]
+
+
+def test_a_replacement_that_waits_is_told_of_but_blames_nobody():
+    play = Play(stateful=True)
+    play.exit(C, KILLED)
+    play.connect(NEW_C)
+    assert play.job.receive(NEW_C, stall(5, (), view=0)) == [
+        Say("the replacement of rank 2 has waited 5 s for the others to call barrier")
+    ]
+    assert play.job.receive(NEW_C, stall(60, (), view=0, overdue=True)) == []
+
+
+def test_a_replacement_that_is_killed_before_it_gets_in_was_no_final_member():
+    play = Play(stateful=True, restarts=1)
+    play.exit(C, KILLED)
+    play.connect(NEW_C)
+    play.exit(NEW_C, KILLED)
+    play.finish(A, B)
+    assert play.exit_code == 0
+
+
+def test_connecting_again_is_going_on_without_a_dead_rank():
+    play = Play()
+    play.exit(C, KILLED)
+    for member in (A, B):
+        play.leave(member, used=1)
+    for member in (A, B):
+        play.connect(member)
+    play.finish(A, B)
+    assert play.exit_code == 0

@@ -113,6 +113,29 @@ def test_a_rank_that_cannot_go_on_leaves_so_that_no_peer_waits(jobs):
     assert len(jobs.run(out_of_memory, 2)) == 2
 
 
+def no_memory_for_the_next_view(comm):
+    def refuse(*arguments):
+        raise OSError(24, "Too many open files")
+
+    comm.barrier().wait()
+    if comm.rank == 1:
+        os.memfd_create = refuse
+    comm.barrier().wait()
+    if comm.rank == 2:
+        return None
+    try:
+        comm.sync().wait()
+    except ac.Disconnected as error:
+        return str(error)
+    return comm.members
+
+
+def test_a_rank_that_cannot_install_a_view_leaves_too(jobs):
+    results = jobs.run(no_memory_for_the_next_view, 3)
+    assert results[0] == (0,)
+    assert "Too many open files" in results[1]
+
+
 def memory_in_use(comm, nbytes):
     def held():
         return psutil.Process().memory_full_info().pss

@@ -145,7 +145,10 @@ static int reduce(Memory memory, const Instruction *step, size_t following) {
 
 /* Headers lie `source_at` bytes apart in `source`, and each begins with its length. */
 static Status match(const Lane *lane, Memory memory, const Instruction *step) {
-    int64_t span = step->source_at * (int64_t)(lane->size - 1) + step->nbytes;
+    int64_t span;
+    if (__builtin_mul_overflow(step->source_at, (int64_t)lane->size - 1, &span) ||
+        __builtin_add_overflow(span, step->nbytes, &span))
+        return INVALID;
     const char *headers = locate(memory, step->source, 0, span, 0);
     if (!headers || step->source_at < 0 || step->nbytes <= 0) return INVALID;
     for (size_t member = 1; member < lane->size; member++)
