@@ -20,6 +20,10 @@ from actorcomm.protocol.messages import Knock, Stateful, View
 from actorcomm.transports.base import Combine, Publish, fit_text
 
 _HAS_NEWS = "!"
+_NOT_ADMITTED = (
+    "this process replaces a lost rank, so its first operation must be sync(), or a trainer's "
+    "step. Skip the calls that come earlier `if comm.joined_late`."
+)
 
 
 class Custody:
@@ -28,7 +32,9 @@ class Custody:
     def __init__(self, engine: Engine, newcomer: bool) -> None:
         self.engine = engine
         self.newcomer = newcomer
-        self.must_sync = newcomer
+        self.must_knock = newcomer
+        # Why this rank may not start an operation: the others are elsewhere in the script.
+        self.out_of_step = _NOT_ADMITTED if newcomer else None
         self.held_doors: set[str] = set()
         self.used_doors: set[str] = set()
 
@@ -40,8 +46,8 @@ class Custody:
         `export` gives this rank's state, and is called only if another rank needs it.
         """
         sync = _Sync(self, fit_text(door), export, shard, unchanged)
-        if self.must_sync:
-            self.must_sync = False
+        if self.must_knock:
+            self.must_knock, self.out_of_step = False, None
             self.engine.wiring.tell_node(Knock(sync.door))
         if sync.has_news():
             return self.engine.submit(sync.pending())

@@ -1,6 +1,6 @@
 """The compressor actor: it runs every codec call, and owns the residuals of error feedback."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,13 @@ from actorcomm.arrays.dtypes import Array, working_float
 from actorcomm.compression.codec import Codec
 
 Encoded = list[tuple[Array, ...]]  # one entry per tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Feedback:
+    """The key to one tensor's residual, which is kept for as long as this object is."""
+
+    description: str
 
 
 class Tensor(NamedTuple):
@@ -44,7 +51,7 @@ class Compressor(Actor[Encode | Decode]):
     Only `Decode` changes them, and it sets rather than adds, so either message may come twice.
     """
 
-    def __init__(self, residuals: dict[Hashable, Array], worker: Worker) -> None:
+    def __init__(self, residuals: MutableMapping[Hashable, Array], worker: Worker) -> None:
         self._residuals, self._worker = residuals, worker
 
     async def handle(self, message: Encode | Decode) -> Any:

@@ -1,6 +1,6 @@
 """An all-reduce through a codec: encode, gather everybody's encoding, decode."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from actorcomm.comm.collectives import as_scalar_like, copy_into, describe
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Pending, Steps
-from actorcomm.compression.actor import Decode, Encode, Tensor
+from actorcomm.compression.actor import Decode, Encode, Feedback, Tensor
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, require_choice
@@ -26,7 +26,7 @@ class CompressedReducer:
 
     def __init__(self, engine: Engine, ask: Callable[[object], Operation[Any]]) -> None:
         self._engine, self._ask = engine, ask
-        self._described: dict[Hashable, str] = {}
+        self._feedback: dict[str | int, Feedback] = {}
 
     def all_reduce(self, x: Any, op: str, out: Any, codec: object, key: object) -> Operation[Any]:
         source, chosen = as_array(x, "x"), as_codec(codec)
@@ -38,11 +38,11 @@ class CompressedReducer:
             )
         if out is not None:
             check_out(out, source.shape, dtype)
-        self._check_key(key, describe(dtype, source.shape))
+        feedback = self._feedback_for(key, describe(dtype, source.shape))
         target = self._engine.pool.empty(source.shape, dtype) if out is None else out
         is_scalar = out is None and not isinstance(x, np.ndarray)
         finish = partial(as_scalar_like, x, target) if is_scalar else lambda: target
-        return self.reduce(chosen, op, [Tensor(source, key)], [target], finish)
+        return self.reduce(chosen, op, [Tensor(source, feedback)], [target], finish)
 
     def reduce(
         self,
@@ -71,14 +71,15 @@ class CompressedReducer:
 
         return self._engine.submit(Pending(Operation(signature), procedure, None if strict else ()))
 
-    def _check_key(self, key: object, description: str) -> None:
+    def _feedback_for(self, key: object, description: str) -> Feedback | None:
         if key is None:
-            return
+            return None
         if not isinstance(key, str | int):
             raise InvalidArgument(f"key must be a string or an int; got {key!r}")
-        first = self._described.setdefault(key, description)
-        if first != description:
+        feedback = self._feedback.setdefault(key, Feedback(description))
+        if feedback.description != description:
             raise InvalidArgument(
-                f"key {key!r} holds the error feedback of a {first} tensor, and this one is "
-                f"{description}; give each tensor a key of its own"
+                f"key {key!r} holds the error feedback of a {feedback.description} tensor, and "
+                f"this one is {description}; give each tensor a key of its own"
             )
+        return feedback

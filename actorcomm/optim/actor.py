@@ -1,7 +1,7 @@
 """The optimizer actor: it owns the optimizer state, and makes every update."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Model:
 
 @dataclass(frozen=True, slots=True)
 class Register:
+    """Answered with the `Model`, which is kept for as long as the sender keeps that answer."""
+
     model: int
     params: Mapping[str, Array]
 
@@ -67,7 +69,7 @@ class Optimizer(Actor[Message]):
     the model is refused, so that the rank fails and its replacement takes a peer's.
     """
 
-    def __init__(self, models: dict[int, Model], worker: Worker) -> None:
+    def __init__(self, models: MutableMapping[int, Model], worker: Worker) -> None:
         self._models, self._worker = models, worker
 
     async def handle(self, message: Message) -> Any:
@@ -75,8 +77,7 @@ class Optimizer(Actor[Message]):
 
     def _serve(self, message: Message) -> Any:
         if isinstance(message, Register):
-            self._models.setdefault(message.model, Model(message.params))
-            return None
+            return self._models.setdefault(message.model, Model(message.params))
         model = self._models[message.model]
         if model.torn_by is not None:
             raise Refuse(

@@ -12,6 +12,7 @@ from actorcomm.errors import InvalidArgument, require_number
 Moments = dict[str, Array]
 
 
+@dataclass
 class Rule(ABC):
     """Works element by element. Settings such as `lr` may be changed between steps."""
 

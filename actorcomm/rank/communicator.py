@@ -1,13 +1,14 @@
 """What `connect()` gives the user."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from actorcomm.actors import Supervisor
+from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array, name_of, native
 from actorcomm.comm import collectives
 from actorcomm.comm.operation import Operation
@@ -32,6 +33,7 @@ class Communicator:
         self._tree, self._engine = tree, tree.engine
         self._custody = Custody(tree.engine, newcomer=tree.welcome.late)
         self._compressed = CompressedReducer(tree.engine, lambda m: tree.ask("compressor", m))
+        self._stateful_syncs = 0
         self._model_numbers = itertools.count(1)
 
     def __repr__(self) -> str:
@@ -85,8 +87,8 @@ class Communicator:
         The result is a new array, or `out`, which may be `x`. With a `codec`, `key` names the
         tensor whose error feedback carries over between calls.
         """
-        if self._custody.must_sync:
-            raise _not_synced("all_reduce")
+        if self._custody.out_of_step:
+            raise InvalidArgument(f"all_reduce() cannot start: {self._custody.out_of_step}")
         try:
             if codec is None:
                 return collectives.all_reduce(self._engine, x, op, out)
@@ -97,18 +99,18 @@ class Communicator:
 
     def all_gather(self, x: Array | complex | np.generic) -> Operation[Array]:
         """Stack all members' `x` into one array of shape `(contributors, *x.shape)`."""
-        return self._start("all_gather", collectives.all_gather, x)
+        return self._start("all_gather", collectives.all_gather, self._engine, x)
 
     def broadcast(self, x: object, root: int) -> Operation[Any]:
         """Give every member a copy of the `x` of rank `root`. The others may pass None.
 
         `x` is an array, a plain value, or dicts, lists and tuples of those.
         """
-        return self._start("broadcast", collectives.broadcast, x, root)
+        return self._start("broadcast", collectives.broadcast, self._engine, x, root)
 
     def barrier(self) -> Operation[None]:
         """Finish once all members have called it."""
-        return self._start("barrier", collectives.barrier)
+        return self._start("barrier", collectives.barrier, self._engine)
 
     def sync(self, state: State | None = None, *, shard: object = None) -> Operation[State]:
         """Mark the boundary between two steps, and return the state to go on with.
@@ -117,15 +119,9 @@ class Communicator:
         member with the same `shard`. The job's first one gives each shard its first member's.
         It never raises `MembershipChanged`, and raises `StateLost` if no holder lives.
         """
-        try:
-            checked = check_shard(shard)
-        except InvalidArgument as error:
-            if not self._custody.must_sync:
-                collectives.refuse(self._engine, "sync", error)
-            raise
-        return self._custody.sync(
-            "sync()", None if state is None else lambda: state, checked, state
-        )
+        if self._custody.must_knock:
+            return self._sync(state, shard)
+        return self._start("sync", self._sync, state, shard)
 
     def shared_empty(self, shape: int | Iterable[int], dtype: npt.DTypeLike = np.float32) -> Array:
         """An array that peers on this host read directly, which saves `all_reduce` a copy."""
@@ -138,19 +134,23 @@ class Communicator:
         name_of(resolved)
         return shared_empty(checked, resolved)
 
-    def _start(self, name: str, collective: Any, *arguments: object) -> Operation[Any]:
-        if self._custody.must_sync:
-            raise _not_synced(name)
+    def _start(
+        self, name: str, collective: Callable[..., Operation[Any]], *arguments: object
+    ) -> Operation[Any]:
+        if self._custody.out_of_step:
+            raise InvalidArgument(f"{name}() cannot start: {self._custody.out_of_step}")
         try:
-            operation: Operation[Any] = collective(self._engine, *arguments)
+            return collective(*arguments)
         except InvalidArgument as error:
             collectives.refuse(self._engine, name, error)
             raise
-        return operation
 
-
-def _not_synced(name: str) -> InvalidArgument:
-    return InvalidArgument(
-        f"this process replaces a lost rank, so its first operation must be sync(), not {name}(). "
-        "Skip the calls that come earlier `if comm.joined_late`."
-    )
+    def _sync(self, state: object, shard: object) -> Operation[Any]:
+        checked = check_shard(shard)
+        if state is None:
+            return self._custody.sync("sync()", None, checked, None)
+        self._stateful_syncs += 1
+        # Bad state should show long before a recovery needs it, without a cost in every step.
+        if self._stateful_syncs > 1 and self._stateful_syncs.bit_count() == 1:
+            values.pack(state, "state")
+        return self._custody.sync("sync()", lambda: state, checked, state)

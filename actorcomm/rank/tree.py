@@ -7,6 +7,7 @@ import os
 import traceback
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
 from actorcomm.cluster.environment import Ticket
@@ -80,7 +81,10 @@ class RankTree:
         return operation
 
     def leave(self, cause: BaseException | None) -> None:
-        """Begin to leave, from any thread. `left` is done when peers no longer need this rank."""
+        """Begin to leave, from any thread: at once with a cause, or else when the queue is empty.
+
+        `left` is done when peers no longer need this rank.
+        """
         self._on_loop(self._begin_leaving, cause)
 
     def stop(self) -> None:
@@ -102,6 +106,9 @@ class RankTree:
             self._thread.loop.call_soon_threadsafe(action, *args)
 
     def _begin_leaving(self, cause: BaseException | None) -> None:
+        newest = self.engine.newest()
+        if cause is None and newest and newest._on_done(lambda: self.leave(None)):
+            return
         if not self._leaving.is_set():
             self._cause = cause
             self._leaving.set()
@@ -136,9 +143,10 @@ class RankTree:
         self.engine = engine = Engine(uplink.member, self.welcome.members, shrink, wiring)
         clock = StallClock(self._settings.op_timeout)
         # These arguments are the supervisor's store: all that must outlive an actor is in them.
+        # They hold it weakly, so that a trainer's share goes when the trainer does.
         stores: list[tuple[str, Any, dict[str, Any]]] = [
-            ("compressor", Compressor, {"residuals": {}}),
-            ("optimizer", Optimizer, {"models": {}}),
+            ("compressor", Compressor, {"residuals": WeakKeyDictionary()}),
+            ("optimizer", Optimizer, {"models": WeakValueDictionary()}),
             ("communicator", CommunicatorActor, {"engine": engine}),
         ]
         children = [

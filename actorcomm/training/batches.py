@@ -21,6 +21,16 @@ class Cursor(NamedTuple):
     position: int = 0
 
 
+class End(NamedTuple):
+    """Where a call of `steps` ends. A limit that was not given is infinite."""
+
+    epoch: float
+    step: float
+
+    def is_reached(self, cursor: Cursor) -> bool:
+        return cursor.epoch >= self.epoch or cursor.step >= self.step
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     n_samples: int

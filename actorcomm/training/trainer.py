@@ -1,5 +1,6 @@
 """Data-parallel training of a dict of arrays."""
 
+import dataclasses
 import hashlib
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,20 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm import collectives
 from actorcomm.comm.operation import Operation
-from actorcomm.compression.actor import Tensor
+from actorcomm.compression.actor import Feedback, Tensor
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, MembershipChanged, require_count, require_number
 from actorcomm.optim.actor import Export, Import, Register, Update
 from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.batches import Cursor, Sampling, deal, redeal
+from actorcomm.training.batches import Cursor, End, Sampling, deal, redeal
+from actorcomm.training.extra import refill
 from actorcomm.training.gradients import GradientSum, check_params
 from actorcomm.training.script import Script, Waits, outcome
 from actorcomm.training.step import Step
+
+_CATCHING_UP = (
+    "this replacement is passing through calls of steps() that the others have finished. Make one "
+    "call of steps(), and put collectives inside its loop, as under `if step.ends_epoch`."
+)
 
 
 class ArrayTrainer:
@@ -29,7 +37,7 @@ class ArrayTrainer:
 
     Each step covers `global_batch` samples, whatever the number of ranks, in pieces of at most
     `micro_batch`. All ranks start from the first member's weights. A replacement gets a peer's
-    weights, optimizer state, place in the data, and `extra`, which is a dict of the user's own.
+    weights, optimizer, place in the data, and `extra`, which is a dict of the user's own.
     """
 
     def __init__(
@@ -71,7 +79,9 @@ class ArrayTrainer:
         self._cursor, self._updates = Cursor(), 0
         self._synced_at: str | None = None  # the door of a sync that no step has followed yet
         self._unfinished: Step | None = None
-        self._ask(Register(self._model, self._params)).wait()
+        self._peers_end: End | None = None  # of a later call of steps(), which the peers are in
+        self._feedback = {name: Feedback(name) for name in self._params}
+        self._registration = self._ask(Register(self._model, self._params)).wait()
 
     def steps(
         self,
@@ -96,19 +106,17 @@ class ArrayTrainer:
             )
         if epochs is None and max_steps is None:
             epochs = 1
-        last_epoch = np.inf if epochs is None else require_count("epochs", epochs, 0)
-        last_step = np.inf if max_steps is None else require_count("max_steps", max_steps, 0)
-        if (
-            self._cursor.step
-            and not self._comm.joined_late
-            and not self._is_before(last_epoch, last_step)
-        ):
+        end = End(
+            np.inf if epochs is None else require_count("epochs", epochs, 0),
+            np.inf if max_steps is None else require_count("max_steps", max_steps, 0),
+        )
+        if self._cursor.step and not self._comm.joined_late and end.is_reached(self._cursor):
             warnings.warn(
                 f"there are no steps left after {self._cursor.step} steps and {self._cursor.epoch} "
                 "epochs: epochs and max_steps count from the start of training",
                 stacklevel=2,
             )
-        return Script(self._steps(sampling, last_epoch, last_step), self._check_committed)
+        return Script(self._steps(sampling, end), self._check_committed)
 
     def _check_committed(self) -> None:
         if self._unfinished is not None:
@@ -117,20 +125,18 @@ class ArrayTrainer:
                 "to its end before going on to the next step."
             )
 
-    def _is_before(self, last_epoch: float, last_step: float) -> bool:
-        return self._cursor.epoch < last_epoch and self._cursor.step < last_step
-
-    def _steps(
-        self, sampling: Sampling, last_epoch: float, last_step: float
-    ) -> Iterator[Step | Operation[Any]]:
-        door = self._door(sampling)
+    def _steps(self, sampling: Sampling, end: End) -> Iterator[Step | Operation[Any]]:
+        door, custody = self._door(sampling), self._comm._custody
         order, order_epoch = np.empty(0, int), -1
         while True:
             if self._synced_at != door:
-                yield from self._sync(door)
+                yield from self._sync(door, end)
             if self._cursor.position >= sampling.epoch_length:  # The data has shrunk.
                 self._cursor = Cursor(self._cursor.step, self._cursor.epoch + 1, 0)
-            if not self._is_before(last_epoch, last_step):
+            if end == self._peers_end or not end.is_reached(self._cursor):
+                self._peers_end = None
+            custody.out_of_step = None if self._peers_end is None else _CATCHING_UP
+            if end.is_reached(self._cursor):
                 return
             cursor = self._cursor
             if order_epoch != cursor.epoch:
@@ -158,18 +164,28 @@ class ArrayTrainer:
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         return f"a step of trainer {self._model} ({listed})"
 
-    def _sync(self, door: str) -> Waits[None]:
-        state = yield from outcome(self._comm._custody.sync(door, self._export, None, None))
+    def _sync(self, door: str, end: End) -> Waits[None]:
+        if self._cursor.position == 0 and self._cursor.step:
+            values.pack(self.extra, "extra")  # It should fail now, and not in a recovery.
+        state = yield from outcome(
+            self._comm._custody.sync(door, partial(self._export, end), None, None)
+        )
         if state is not None:
             yield from outcome(self._ask(Import(self._model, state["model"])))
             self._cursor, self._updates = Cursor(*state["cursor"]), state["model"]["updates"]
-            self.extra.clear()
-            self.extra.update(state["extra"])
+            self._peers_end = End(*state["end"]) if self._comm.joined_late else None
+            vars(self.optimizer).update(state["settings"])
+            refill(self.extra, state["extra"])
         self._synced_at = door
 
-    def _export(self) -> dict[str, Any]:
-        model = self._ask(Export(self._model)).wait()
-        return {"model": model, "cursor": self._cursor, "extra": self.extra}
+    def _export(self, end: End) -> dict[str, Any]:
+        return {
+            "model": self._ask(Export(self._model)).wait(),
+            "settings": dataclasses.asdict(self.optimizer),
+            "cursor": self._cursor,
+            "end": end,
+            "extra": self.extra,
+        }
 
     def _run_step(
         self, sampling: Sampling, order: Array, step: Step
@@ -182,13 +198,16 @@ class ArrayTrainer:
             for piece in shares[comm.rank][computed:]:
                 yield step._offer(order[piece.start : piece.stop].copy())
                 computed += 1
+            survivors = [rank for rank in shares if rank in comm.members]
+            if len(survivors) < len(shares):
+                shares = redeal(shares, self._micro_batch, survivors)
+                continue
             try:
                 loss, scale, contributors = yield from self._reduce()
                 break
             except MembershipChanged:
                 # This rank's sums are untouched. Without state, a sync admits nobody.
-                yield from outcome(comm.sync())
-                shares = redeal(shares, self._micro_batch, comm.members)
+                yield from outcome(comm._custody.sync("a trainer's recovery", None, None, None))
         if scale:  # A step in which nothing has any weight has no gradient.
             self.optimizer.check()
             self._updates += 1
@@ -215,7 +234,7 @@ class ArrayTrainer:
         else:
             # Scaled before encoding, so that residuals mean the same in a short step.
             scale, targets = 1.0, list(sums.by_name.values())
-            tensors = [Tensor(total, (self._model, name)) for name, total in sums.by_name.items()]
+            tensors = [Tensor(total, self._feedback[name]) for name, total in sums.by_name.items()]
             reduction = self._comm._compressed.reduce(
                 self._codec, "sum", tensors, targets, lambda: None, 1 / weight, strict=True
             )

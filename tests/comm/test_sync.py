@@ -140,3 +140,11 @@ def slow_newcomer(comm):
 
 def test_a_replacement_that_has_not_reached_sync_holds_nobody_up(jobs):
     assert jobs.run(slow_newcomer, 2) == {0: (0,)}
+
+
+def test_state_that_goes_bad_later_is_found_before_a_recovery_needs_it():
+    with ac.connect() as comm:
+        for _ in range(3):
+            comm.sync({"seen": []}).wait()
+        with pytest.raises(ac.InvalidArgument, match="is a set"):
+            comm.sync({"seen": set()})

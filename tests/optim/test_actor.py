@@ -48,7 +48,8 @@ class Interrupted(ac.optim.SGD):
 async def test_a_repeated_message_takes_effect_once(optimizer, params):
     first = update(1, scale=0.5)
     answers = [await call_until_answered(optimizer, m) for m in (first, Register(0, params), first)]
-    assert (answers, listed(params)) == ([2.5, None, 2.5], [-0.5, 0])
+    first, model, second = answers
+    assert (first, model.updates, second, listed(params)) == (2.5, 1, 2.5, [-0.5, 0])
     assert await call_until_answered(optimizer, update(2)) == 5
     assert listed(params) == [-3.5, -4]
 

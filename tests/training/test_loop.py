@@ -1,5 +1,8 @@
 """The shape of the user's loop, in a job of one."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -168,3 +171,23 @@ def test_shares_cover_the_batch_once_through_any_losses(micro_batch):
             ranks.pop(rng.integers(len(ranks)))
             before, shares = shares, redeal(shares, micro_batch, ranks)
             assert all(shares[rank][: len(before[rank])] == before[rank] for rank in ranks)
+
+
+def test_a_dropped_trainer_frees_its_weights_and_residuals(comm):
+    params, trainer = make_trainer(comm, codec="topk")
+    run(trainer.steps(8))
+    weights = weakref.ref(params["w"])
+    del params, trainer
+    run(make_trainer(comm)[1].steps(8))
+    gc.collect()
+    assert weights() is None
+    assert len(comm.tree._children["compressor"].kwargs["residuals"]) == 0
+
+
+def test_an_extra_that_cannot_be_sent_is_found_within_an_epoch(comm):
+    _, trainer = make_trainer(comm)
+    steps = trainer.steps(4, epochs=2)
+    run([next(steps)])
+    trainer.extra["seen"] = set()
+    with pytest.raises(ac.InvalidArgument, match=r"extra\['seen'\] is a set"):
+        next(steps)
