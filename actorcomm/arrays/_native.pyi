@@ -17,6 +17,7 @@ class Lane:
     """
 
     position: int
+    awake_ns: int  # how long a wait yields its core before it sleeps
     @property
     def finished(self) -> int: ...
     def __new__(

@@ -1,8 +1,10 @@
 """The transport within a host: it picks a schedule for each exchange, and runs it natively."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 from actorcomm.arrays._native import DONE, HELD, PAUSED
 from actorcomm.arrays.dtypes import Array
@@ -16,10 +18,20 @@ from actorcomm.transports.memory import locate
 from actorcomm.transports.segment import Header, Segment
 
 SMALL_BYTES = 1 << 20  # A larger result is worth the two hops between threads.
-# Longer than those hops: a rank that took them must not push its peers into taking them too.
-CALLER_PATIENCE_NS = 250_000
 WORKER_PATIENCE_NS = 10_000_000_000
 PLAN_CACHE_BYTES = 16 << 20
+
+
+class _Pace(NamedTuple):
+    # Longer than those hops: a rank that took them must not push its peers into taking them too.
+    caller_patience_ns: int
+    awake_ns: int
+
+
+_CROWDED = _Pace(250_000, 300_000)
+# A virtual core that goes idle can take milliseconds to come back, by which time its peer sleeps
+# too, round after round. So with a core for each rank, a wait stays awake for longer than that.
+_ROOMY = _Pace(1_000_000, 20_000_000)
 
 
 @dataclass(slots=True)
@@ -45,6 +57,8 @@ class SharedMemoryTransport:
         self._seat = seat
         self._segment = Segment(seat, broker)
         self._lane = self._segment.lane
+        pace = _CROWDED if seat.size > len(os.sched_getaffinity(0)) else _ROOMY
+        self._caller_patience_ns, self._lane.awake_ns = pace
         self._small: dict[Pattern, tuple[bytes, bytes]] = {}
         self._plans: dict[Hashable, bytes] = {}
         self._plan_bytes = 0
@@ -65,7 +79,8 @@ class SharedMemoryTransport:
         code, header = plan
         area = self._segment.area
         return (
-            self._lane.run_briefly(code, CALLER_PATIENCE_NS, header, area, target, source) == DONE
+            self._lane.run_briefly(code, self._caller_patience_ns, header, area, target, source)
+            == DONE
         )
 
     def complete(self, exchange: Exchange) -> Outcome | None:

@@ -73,7 +73,7 @@ def interrupted(comm):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     warnings.filterwarnings("ignore", "nobody waited")
     comm.all_reduce(np.ones(3)).wait()
-    for turn, delay in enumerate([150e-6, 200e-6, 250e-6, 300e-6, 400e-6, 0.02] * 5):
+    for turn, delay in enumerate([150e-6, 250e-6, 500e-6, 1e-3, 1.1e-3, 0.02] * 5):
         x = np.ones(3)
         if comm.rank == 0:
             try:

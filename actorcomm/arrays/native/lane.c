@@ -13,7 +13,6 @@
 
 /* Ranks often outnumber cores: spin briefly, then offer the core to others, then sleep. */
 #define SPINS 64
-#define YIELD_NS 300000
 #define MOVE_INTERVAL_NS 2000000
 #define STEP_BITS 24
 
@@ -88,7 +87,7 @@ static int wait_for_all(Lane *lane, uint64_t progress, int64_t patience_ns) {
             now = now_ns();
             if (!began) began = now;
             if (atomic_load(&lane->halted) || now - began >= patience_ns) return 0;
-            if (now - began < YIELD_NS)
+            if (now - began < lane->awake_ns)
                 sched_yield();
             else
                 sleep_on(lane, flag, progress, patience_ns - (now - began));

@@ -44,6 +44,7 @@ typedef struct {
     size_t index, size;
     uint64_t finished; /* exchanges that have run to their end */
     size_t position;   /* the next instruction; 0 between programs */
+    int64_t awake_ns;  /* how long a wait yields before it sleeps */
     int64_t next_move_ns;
     _Atomic int halted;
 } Lane;

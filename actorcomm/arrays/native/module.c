@@ -132,6 +132,7 @@ static PyMethodDef Lane_methods[] = {
 
 static PyMemberDef Lane_members[] = {
     {"finished", T_ULONGLONG, offsetof(LaneObject, lane.finished), READONLY, NULL},
+    {"awake_ns", T_LONGLONG, offsetof(LaneObject, lane.awake_ns), 0, NULL},
     {"position", T_PYSSIZET, offsetof(LaneObject, lane.position), 0, NULL},
     {NULL},
 };
