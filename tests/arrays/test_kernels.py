@@ -11,7 +11,7 @@ from actorcomm.arrays.dtypes import BY_NAME
 from actorcomm.schedules.program import Place, copy, encode, reduce
 
 TARGET = 3  # the first region that is not in the segment
-BLOCK_BYTES = 128
+BLOCK_BYTES = 64
 GUARD = 0xA5
 HALVES = ["float16", "bfloat16"]
 UFUNCS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

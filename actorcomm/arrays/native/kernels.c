@@ -18,7 +18,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define BLOCK_BYTES 128 /* combined at a time, so that the running totals stay in registers */
+#define BLOCK_BYTES 64 /* combined at a time, so that the running totals stay in registers */
 
 /* An ordinary store first fetches the line that it overwrites, from memory or from another core.
  * A streaming one does not. */
@@ -126,14 +126,21 @@ INLINE uint16_t to_float16(float value) {
         COMBINE_BLOCK(nbytes / sizeof(T), T, __VA_ARGS__)                                        \
         memcpy(target + at, block, nbytes);                                                      \
     }                                                                                            \
-    attribute static void name(char *target, const char *const *inputs, size_t count,            \
-                               size_t nbytes, int stream) {                                      \
-        size_t at = 0;                                                                           \
-        for (; at + BLOCK_BYTES <= nbytes; at += BLOCK_BYTES) {                                  \
+    INLINE void name##_blocks(char *target, const char *const *inputs, size_t count,             \
+                              size_t nbytes, int stream) {                                       \
+        for (size_t at = 0; at < nbytes; at += BLOCK_BYTES) {                                    \
             COMBINE_BLOCK(BLOCK_BYTES / sizeof(T), T, __VA_ARGS__)                               \
             store_block(target + at, (const char *)block, stream);                               \
         }                                                                                        \
-        if (at < nbytes) name##_tail(target, inputs, count, at, nbytes - at);                    \
+    }                                                                                            \
+    attribute static void name(char *target, const char *const *inputs, size_t count,            \
+                               size_t nbytes, int stream) {                                      \
+        size_t whole = nbytes - nbytes % BLOCK_BYTES;                                            \
+        if (count == 2) /* a copy of the loop that keeps both pointers in registers */           \
+            name##_blocks(target, (const char *[]){inputs[0], inputs[1]}, 2, whole, stream);     \
+        else                                                                                     \
+            name##_blocks(target, inputs, count, whole, stream);                                 \
+        if (whole < nbytes) name##_tail(target, inputs, count, whole, nbytes - whole);           \
         finish_stores(stream);                                                                   \
     }
 

@@ -70,8 +70,13 @@ static void leave_shared_core(Lane *lane, int64_t now) {
     unused = allowed;
     for (size_t member = 0; member < lane->size; member++)
         CPU_CLR(atomic_load(&lane->flags[member].core), &unused);
-    if (CPU_COUNT(&unused) && !sched_setaffinity(0, sizeof unused, &unused))
+    if (!CPU_COUNT(&unused)) return;
+    /* Say so first, or the peer that stays would take the core for shared, and follow. */
+    _Atomic int32_t *own = &lane->flags[lane->index].core;
+    atomic_store(own, CPU_SETSIZE);
+    if (!sched_setaffinity(0, sizeof unused, &unused))
         sched_setaffinity(0, sizeof allowed, &allowed);
+    atomic_store(own, sched_getcpu());
 }
 
 static int wait_for_all(Lane *lane, uint64_t progress, int64_t patience_ns) {
