@@ -148,7 +148,7 @@ def test_long_doubles_come_out_as_the_same_bytes_whatever_was_there(kernel):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_copy_moves_exactly_its_bytes_at_any_alignment(stream):
     source = np.random.default_rng(3).bytes(1001)
-    for offset, nbytes in itertools.product(range(65), (1, 63, 127, 128, 129, 192, 1000)):
+    for offset, nbytes in itertools.product(range(65), (1, 63, 255, 256, 257, 320, 1000)):
         memory, at = guarded(nbytes, offset)
         run(copy(Place(TARGET, at), Place(TARGET + 1, 1), nbytes, stream), memory, source)
         assert take_guarded(memory, at, nbytes).tobytes() == source[1 : 1 + nbytes]

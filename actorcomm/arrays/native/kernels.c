@@ -229,11 +229,21 @@ const NamedKernel kernels[] = {
 };
 const size_t kernel_count = sizeof kernels / sizeof kernels[0];
 
+/* Loads come in long runs before their stores. A load that follows a streaming store with the same
+ * low address bits waits for it, and numpy's arrays begin just 16 bytes into a page: taking turns
+ * made one array in eight four times slower. */
 void copy_streaming(char *target, const char *source, size_t nbytes) {
-    size_t at = -(uintptr_t)target % 64; /* Whole cache lines need no merging. */
+    size_t at = 0;
+#ifdef __x86_64__
+    __m128i run[16];
+    at = -(uintptr_t)target % 64; /* Whole cache lines need no merging. */
     if (at > nbytes) at = nbytes;
     memcpy(target, source, at);
-    for (; at + BLOCK_BYTES <= nbytes; at += BLOCK_BYTES) store_block(target + at, source + at, 1);
-    memcpy(target + at, source + at, nbytes - at);
+    for (; at + sizeof run <= nbytes; at += sizeof run) {
+        for (int i = 0; i < 16; i++) run[i] = _mm_loadu_si128((const __m128i *)(source + at) + i);
+        for (int i = 0; i < 16; i++) _mm_stream_si128((__m128i *)(target + at) + i, run[i]);
+    }
     finish_stores(1);
+#endif
+    memcpy(target + at, source + at, nbytes - at);
 }
