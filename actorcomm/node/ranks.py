@@ -20,6 +20,7 @@ from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
 
 GRACE_S = 5.0  # between passing a signal on to the ranks and killing them
+HEAD_START_S = 0.1
 CANNOT_EXECUTE = 126
 
 
@@ -157,6 +158,8 @@ class Ranks(Actor[Event]):
             exited(CANNOT_EXECUTE)
         else:
             self._processes[member.rank] = process
+            if member.incarnation:
+                self.spawn(_hold_back(process))
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():
@@ -182,3 +185,10 @@ class Ranks(Actor[Event]):
     async def _kill_after_grace(self) -> None:
         await asyncio.sleep(GRACE_S)
         self._signal_all(signal.SIGKILL)
+
+
+async def _hold_back(replacement: RankProcess) -> None:
+    """Leave the cores to the survivors while they fill the new view's memory."""
+    replacement.signal_group(signal.SIGSTOP)
+    await asyncio.sleep(HEAD_START_S)
+    replacement.signal_group(signal.SIGCONT)

@@ -34,7 +34,8 @@ class MemoryFile:
         """Grow it to at least this size. A shortage is an error now, and not a SIGBUS later."""
         with _explained(nbytes):
             os.posix_fallocate(self.fd, 0, nbytes)
-            return kind(self.fd, nbytes)
+            # Mapping all pages in one go is cheaper than a fault for each.
+            return kind(self.fd, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def map_for_reading(self) -> mmap.mmap:
         return mmap.mmap(self.fd, 0, prot=mmap.PROT_READ)
