@@ -92,9 +92,8 @@ class Engine:
                     except BaseException:
                         # Ctrl-C, most likely. Peers have seen the call, so it has to go on.
                         if transport.in_progress and not self._queue:
-                            self._adopt(
-                                pattern, source, target, finish, strict, pending
-                            )._seen = True
+                            adopted = self._adopt(pattern, source, target, finish, strict, pending)
+                            adopted._seen = True
                         self.wiring.wake_communicator()
                         raise
         return self.submit(self._pending(pattern, source, target, finish, strict, pending))
