@@ -1,12 +1,13 @@
 """The heartbeat actor: it brings the node's news in, and reports a lack of progress."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from actorcomm.actors import Actor, call_until_answered
 from actorcomm.cluster.uplink import Uplink
-from actorcomm.protocol.messages import Stalled
+from actorcomm.protocol.messages import POST, Arrived, Group, Stalled
 
 FIRST_NOTICE_S = 5.0
 NOTICE_GROWTH = 4
@@ -14,46 +15,53 @@ LONGEST_TICK_S = 0.5
 
 
 class Wait(NamedTuple):
-    """An exchange that has not ended, and the ranks that have not come to it.
+    """An exchange that has not ended, and the ranks that this one has not heard from in it.
 
     With none absent, the wait is for the next view, which a newcomer calls view 0.
     """
 
     view: int
+    group: Group
     exchange: int
     operation: str
     absent: tuple[int, ...]
 
 
+@dataclass(slots=True)
+class _Age:
+    next_notice_s: float
+    ticks: int = -1
+
+
 class StallClock:
-    """Times a wait in ticks, so that the time during which the job is suspended does not count."""
+    """Times waits in ticks, so that the time during which the job is suspended does not count."""
 
     def __init__(self, op_timeout: float) -> None:
         self.tick_s = min(LONGEST_TICK_S, op_timeout / 10)
         self._op_timeout = op_timeout
-        self._waiting_in: tuple[int, int, bool] | None = None
-        self._ticks = 0
-        self._next_notice_s = 0.0
+        self._ages: dict[tuple[int, Group, int, bool], _Age] = {}
 
-    def tick(self, wait: Wait | None) -> Stalled | None:
-        waiting_in = None if wait is None else (wait.view, wait.exchange, not wait.absent)
-        if wait is None or waiting_in != self._waiting_in:
-            self._waiting_in, self._ticks = waiting_in, 0
-            self._next_notice_s = min(FIRST_NOTICE_S, self._op_timeout / 2)
-            return None
-        self._ticks += 1
-        seconds = round(self._ticks * self.tick_s, 6)
-        overdue = seconds >= self._op_timeout
-        if not overdue and seconds < self._next_notice_s:
-            return None
-        self._next_notice_s *= NOTICE_GROWTH
-        return Stalled(*wait, seconds, overdue)
+    def tick(self, waits: Iterable[Wait]) -> list[Arrived | Stalled]:
+        older, self._ages = self._ages, {}
+        reports: list[Arrived | Stalled] = []
+        for wait in waits:
+            key = (wait.view, wait.group, wait.exchange, not wait.absent)
+            age = self._ages[key] = older.get(key, _Age(min(FIRST_NOTICE_S, self._op_timeout / 2)))
+            age.ticks += 1
+            seconds = round(age.ticks * self.tick_s, 6)
+            overdue = seconds >= self._op_timeout
+            if age.ticks == 1 and wait.absent and wait.group != POST:
+                reports.append(Arrived(wait.view, wait.group, wait.exchange))
+            if overdue or seconds >= age.next_notice_s:
+                age.next_notice_s *= NOTICE_GROWTH
+                reports.append(Stalled(*wait, seconds, overdue))
+        return reports
 
 
 class Heartbeat(Actor[object]):
     """A restart loses nothing: the link, its unread news and the clock are the supervisor's."""
 
-    def __init__(self, uplink: Uplink, clock: StallClock, observe: Callable[[], Wait | None]):
+    def __init__(self, uplink: Uplink, clock: StallClock, observe: Callable[[], list[Wait]]):
         self._uplink, self._clock, self._observe = uplink, clock, observe
 
     async def on_start(self) -> None:
@@ -72,5 +80,5 @@ class Heartbeat(Actor[object]):
     async def _report_stalls(self) -> None:
         while True:
             await asyncio.sleep(self._clock.tick_s)
-            if (stall := self._clock.tick(self._observe())) is not None:
-                self._uplink.send(stall)
+            for report in self._clock.tick(self._observe()):
+                self._uplink.send(report)

@@ -11,7 +11,7 @@ from actorcomm.cluster.environment import Ticket
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import Disconnected
 from actorcomm.protocol import messages
-from actorcomm.protocol.messages import Member, News, OnFailure, View
+from actorcomm.protocol.messages import Member, News, Terms, View
 
 JOIN_TIMEOUT_S = 60.0
 
@@ -25,8 +25,8 @@ class Uplink:
         self.news: deque[News] = deque()
         self.news_arrived = asyncio.Event()
 
-    async def join(self, on_failure: OnFailure, failure_timeout: float) -> messages.Welcome:
-        self._deliver(messages.Install(View(1, (self.member,)), 0, ()))
+    async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
+        self._deliver(messages.Install(View(1, (self.member,)), (), ()))
         return messages.Welcome(0, (self.member,), late=False)
 
     def send(self, message: messages.ToNode) -> None:
@@ -56,9 +56,9 @@ class NodeUplink(Uplink):
         self._socket.connect(ticket.node)
         self._reader = asyncio.create_task(self._read())
 
-    async def join(self, on_failure: OnFailure, failure_timeout: float) -> messages.Welcome:
+    async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
         version, job, port = messages.PROTOCOL_VERSION, self._ticket.job, self._liveness_port
-        self.send(messages.Hello(version, job, self.member, on_failure, failure_timeout, port))
+        self.send(messages.Hello(version, job, self.member, terms, failure_timeout, port))
         match await self._answer(JOIN_TIMEOUT_S):
             case messages.Welcome() as welcome:
                 return welcome

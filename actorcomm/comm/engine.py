@@ -20,7 +20,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Admission, Finish, Pending, Raised, combine, mismatch
 from actorcomm.errors import ActorcommError, MembershipChanged
 from actorcomm.protocol import messages
-from actorcomm.protocol.messages import Member, Progress, View
+from actorcomm.protocol.messages import JOB, Member, Progress, View
 from actorcomm.transports.base import Outcome, Pattern, Transport
 
 MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is done.
@@ -151,15 +151,20 @@ class Engine:
         self._withdrawn = True
         self.halt()
 
-    def observe_wait(self) -> Wait | None:
+    def observe_waits(self) -> list[Wait]:
+        return [wait] if (wait := self._observe_wait()) else []
+
+    def _observe_wait(self) -> Wait | None:
         head, transport, view = self._head(), self._transport, self.view
         if head is None or transport is not self._transport:  # The two must be of one view.
             return None
         name = head.operation._name
         if view is None or transport is None or self._reported:
-            return Wait(0 if view is None else view.number, 0, name, ())
+            return Wait(0 if view is None else view.number, JOB, 0, name, ())
         absent = tuple(view.members[place].rank for place in transport.absent())
-        return Wait(view.number, transport.progress().committed, name, absent) if absent else None
+        return (
+            Wait(view.number, JOB, transport.progress().committed, name, absent) if absent else None
+        )
 
     # On the communicator's worker.
 
@@ -169,7 +174,7 @@ class Engine:
             while not self._reported and self._step():
                 pass
 
-    def report(self) -> Progress:
+    def report(self) -> tuple[Progress, ...]:
         """After `halt`: how far this rank has come. It comes no further until the next view."""
         with self._driving():
             if self._transport is not None and self._transport.in_progress and not self._reported:
@@ -179,13 +184,14 @@ class Engine:
         progress = Progress() if self._transport is None else self._transport.progress()
         if progress.committed:
             self._note_use()
-        return progress
+        return (progress,)
 
     def install(self, install: messages.Install) -> None:
         with self._driving():
             if self._withdrawn or (self.view and self.view.number >= install.view.number):
                 return
-            if (old := self._transport) is not None and install.settled > old.progress().committed:
+            settled = dict(install.settled).get(JOB, 0)
+            if (old := self._transport) is not None and settled > old.progress().committed:
                 self._resume(self._queue[0], old.roll_forward())
             if (head := self._head()) is not None:
                 head.steps = head.request = None

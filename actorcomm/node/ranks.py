@@ -119,14 +119,14 @@ class Ranks(Actor[Event]):
         elif hello.job != self._id:
             objection = "it belongs to another job, whose node has ended"
         else:
-            objection = self._job.objection(member, hello.on_failure)
+            objection = self._job.objection(member, hello.terms)
         if objection is not None:
             self._switchboard.send(caller, messages.Rejected(objection))
             return
         self._hang_up(member)
         self._callers[member], self._members[caller] = caller, member
         self._watches[member] = self.spawn(self._watch(hello))
-        self._act(self._job.connect(member, hello.on_failure))
+        self._act(self._job.connect(member, hello.terms))
 
     def _act(self, todo: Sequence[actions.Action]) -> None:
         for action in todo:

@@ -8,7 +8,7 @@ from actorcomm.errors import name_ranks
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
 from actorcomm.protocol.membership import Membership
-from actorcomm.protocol.messages import Member, NoHolder, OnFailure
+from actorcomm.protocol.messages import LEFT, POST, Group, Member, NoHolder, Terms
 
 
 def describe_exit(code: int) -> str:
@@ -21,10 +21,11 @@ def describe_exit(code: int) -> str:
 @dataclass
 class _Session:
     membership: Membership
-    on_failure: OnFailure | None = None
+    terms: Terms | None = None
     stateful: bool = False
     last_used_view: int = 0  # by the ranks that have ended well
-    last_stall: tuple[int, bool, int, float] | None = None
+    arrivals: dict[Group, dict[Member, tuple[int, int]]] = field(default_factory=dict)
+    last_stalls: dict[Group, tuple[int, bool, int, float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -83,26 +84,27 @@ class Job:
         self._processes = {member: _Process(session) for member in founders}
         return [Spawn(member) for member in founders]
 
-    def objection(self, member: Member, on_failure: OnFailure) -> str | None:
+    def objection(self, member: Member, terms: Terms) -> str | None:
         """Why this process may not connect, if there is a reason."""
         process = self._processes.get(member)
         if process is None:
             return f"rank {member.rank} has ended, and this process is not its replacement"
         if process.connected:
             return f"rank {member.rank} is already connected; share that communicator"
-        agreed = self._session_to_join(process).on_failure
-        if agreed not in (None, on_failure):
-            return f"on_failure is {on_failure!r} here but {agreed!r} on another rank; use one"
+        agreed = self._session_to_join(process).terms or terms
+        for option, here, there in zip(terms._fields, terms, agreed, strict=True):
+            if here != there:
+                return f"{option} is {here!r} here but {there!r} on another rank; use one"
         return None
 
-    def connect(self, member: Member, on_failure: OnFailure) -> list[Action]:
+    def connect(self, member: Member, terms: Terms) -> list[Action]:
         process = self._processes[member]
         if process.failure is not None:  # It caught the exception that it left with.
             self.failures.remove(process.failure)
         session = self._session_to_join(process)
         if session is not process.session:  # Connecting again is going on, too.
             process.session.last_used_view = process.session.membership.view.number
-        session.on_failure = on_failure
+        session.terms = terms
         process.session, process.failure = session, None
         process.connected, process.has_left = True, False
         self._forget_finished_sessions()
@@ -116,6 +118,10 @@ class Job:
         match message:
             case messages.Report(view, progress):
                 return session.membership.report(member, view, progress) + self._replace()
+            case messages.Break(view):
+                return session.membership.break_off(view)
+            case messages.Arrived(view, group, exchange):
+                session.arrivals.setdefault(group, {})[member] = view, exchange
             case messages.Knock(door):
                 return session.membership.knock(member, door)
             case messages.Admit(view, door):
@@ -170,7 +176,7 @@ class Job:
 
     def _leave(self, member: Member, process: _Process, leave: messages.Leave) -> list[Action]:
         session, actions = process.session, []
-        cause = "left the job" if leave.error is None else f"failed with {leave.error}"
+        cause = LEFT if leave.error is None else f"failed with {leave.error}"
         if leave.error is None:
             session.last_used_view = max(session.last_used_view, leave.last_used_view)
         else:
@@ -232,7 +238,10 @@ class Job:
             )
         # A wait for peers says nothing about a change, which may have begun a moment ago.
         named = [member for member in membership.remaining if member.rank in stall.absent]
-        absent = named if stall.absent else membership.unreported
+        # Over links, a rank cannot tell a peer that has not come from one that is held up too.
+        arrivals, here = session.arrivals.get(stall.group, {}), (stall.view, stall.exchange)
+        missing = [member for member in named if arrivals.get(member) != here]
+        absent = (missing or named) if stall.absent else membership.unreported
         if stall.view != membership.view.number or not absent:
             return []
         if stall.overdue:
@@ -240,8 +249,9 @@ class Job:
             cause += " (op_timeout)"
             return [action for member in absent for action in self.condemn(member, cause)]
         told = (stall.view, not stall.absent, stall.exchange, stall.seconds)
-        if session.last_stall is not None and told <= session.last_stall:
+        last = session.last_stalls.get(stall.group)
+        if last is not None and told <= last and stall.group != POST:
             return []  # Every waiting rank reports the same stall.
-        session.last_stall = told
+        session.last_stalls[stall.group] = told
         who = name_ranks(member.rank for member in absent)
         return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}")]

@@ -4,12 +4,14 @@ A change halts the view, takes a report from every survivor, and installs the ne
 forward whatever one survivor committed or all of them hold, and aborts the rest.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.protocol.actions import Action, Retire, Send
 from actorcomm.protocol.messages import (
     Farewell,
+    Group,
     Halt,
     Install,
     Member,
@@ -27,12 +29,34 @@ def settle(survivors: Iterable[Progress], leavers: Iterable[Progress] = ()) -> i
     return max(committed, min((report.held for report in reports), default=0))
 
 
+def settle_groups(
+    survivors: Mapping[Member, Sequence[Progress]], leavers: Iterable[Sequence[Progress]]
+) -> dict[Group, int]:
+    """The same for each group in which an exchange takes effect."""
+    reported: dict[Group, dict[int, Progress]] = defaultdict(dict)
+    witnessed: dict[Group, list[Progress]] = defaultdict(list)
+    for member, reports in survivors.items():
+        for report in reports:
+            reported[report.group][member.rank] = report
+    for reports in leavers:
+        for report in reports:
+            witnessed[report.group].append(report)
+    living, settled = {member.rank for member in survivors}, {}
+    for group in sorted({*reported, *witnessed}):
+        ranks = living.intersection(group.ranks or living)
+        own = (reported[group].get(rank, Progress()) for rank in ranks)
+        if count := settle(own, witnessed[group]):
+            settled[group] = count
+    return settled
+
+
 @dataclass
 class _Change:
-    reports: dict[Member, Progress] = field(default_factory=dict)
+    reports: dict[Member, Sequence[Progress]] = field(default_factory=dict)
     gone: set[Member] = field(default_factory=set)
-    leavers: dict[Member, Progress] = field(default_factory=dict)
+    leavers: dict[Member, Sequence[Progress]] = field(default_factory=dict)
     door: str | None = None
+    breaks: bool = False
 
 
 class Membership:
@@ -50,6 +74,7 @@ class Membership:
         self._doors: dict[Member, str] = {}
         self._causes: dict[int, str] = {}
         self._change: _Change | None = None
+        self._has_broken = False  # No sync can have mended it for a founder that is still to come.
 
     @property
     def remaining(self) -> list[Member]:
@@ -74,7 +99,7 @@ class Membership:
             return [Send(member, Welcome(self.session, expected, late=True))]
         actions: list[Action] = [
             Send(member, Welcome(self.session, self._founders, late=False)),
-            Send(member, self._install(0)),
+            Send(member, self._install(member, {}, self._has_broken)),
         ]
         if self._change is not None:
             actions.append(Send(member, Halt(self.view.number)))
@@ -94,17 +119,26 @@ class Membership:
         change.door = door
         return actions
 
-    def report(self, member: Member, view: int, progress: Progress) -> list[Action]:
+    def break_off(self, view: int) -> list[Action]:
+        if view != self.view.number:
+            return []
+        change, actions = self._begin_change()
+        change.breaks = self._has_broken = True
+        return actions
+
+    def report(self, member: Member, view: int, progress: Sequence[Progress]) -> list[Action]:
         if self._change is None or view != self.view.number:
             return []
         self._change.reports[member] = progress
         return self._finish_change()
 
-    def leave(self, member: Member, cause: str, view: int, progress: Progress) -> list[Action]:
+    def leave(
+        self, member: Member, cause: str, view: int, progress: Sequence[Progress]
+    ) -> list[Action]:
         if member not in self.remaining:
             return [*self.remove(member, cause), Send(member, Farewell())]
         change, actions = self._begin_change()
-        change.leavers[member] = progress if view == self.view.number else Progress()
+        change.leavers[member] = progress if view == self.view.number else ()
         return actions + self.remove(member, cause)
 
     def remove(self, member: Member, cause: str) -> list[Action]:
@@ -123,8 +157,11 @@ class Membership:
     def _reachable(self) -> list[Member]:
         return [member for member in self.remaining if member in self._connected]
 
-    def _install(self, settled: int) -> Install:
-        return Install(self.view, settled, tuple(self._causes.items()))
+    def _install(self, member: Member, settled: Mapping[Group, int], breaks: bool) -> Install:
+        own = [
+            item for item in settled.items() if not item[0].ranks or member.rank in item[0].ranks
+        ]
+        return Install(self.view, tuple(own), tuple(self._causes.items()), breaks)
 
     def _announce_doors(self) -> list[Action]:
         waiting = Waiting(tuple(sorted(set(self._doors.values()))))
@@ -141,10 +178,8 @@ class Membership:
         if change is None or self.unreported:
             return []
         survivors = self.remaining
-        settled = settle(
-            (change.reports.get(member, Progress()) for member in survivors),
-            change.leavers.values(),
-        )
+        reports = {member: change.reports.get(member, ()) for member in survivors}
+        settled = settle_groups(reports, change.leavers.values())
         admitted = [
             member for member, door in self._doors.items() if survivors and door == change.door
         ]
@@ -156,5 +191,6 @@ class Membership:
             for member in admitted:
                 del self._doors[member]
             actions += self._announce_doors()
-        actions += [Send(member, self._install(settled)) for member in self._reachable()]
+        for member in self._reachable():
+            actions.append(Send(member, self._install(member, settled, change.breaks)))
         return [*actions, *(Send(member, Farewell()) for member in change.leavers), retired]

@@ -8,6 +8,8 @@ PROTOCOL_VERSION = 1
 
 OnFailure = Literal["raise", "shrink"]
 
+LEFT = "left the job"  # the cause of a departure in good order
+
 
 class Member(NamedTuple):
     """One process in one rank's place. A replacement has the next incarnation."""
@@ -21,17 +23,37 @@ class View(NamedTuple):
 
     number: int
     members: tuple[Member, ...]
+    nodes: tuple[int, ...] = ()  # the number of each member's node; none if all are on node 0
 
     @property
     def ranks(self) -> tuple[int, ...]:
         return tuple(member.rank for member in self.members)
 
 
+class Group(NamedTuple):
+    """Names one order of operations. `number` tells apart open groups with the same ranks."""
+
+    ranks: tuple[int, ...]
+    number: int
+
+
+JOB = Group((), 0)  # all members, whoever they are
+POST = Group((), 1)  # sends and receives
+
+
 class Progress(NamedTuple):
-    """How many of a view's exchanges a rank has committed, and how many it could commit alone."""
+    """How many of a group's exchanges a rank has committed in a view, and could commit alone."""
 
     committed: int = 0
     held: int = 0
+    group: Group = JOB
+
+
+class Terms(NamedTuple):
+    """The options of `connect()` that must be the same on all ranks."""
+
+    on_failure: OnFailure = "raise"
+    transport: str = "auto"
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -42,7 +64,7 @@ class Hello(Message, frozen=True):
     version: int
     job: str
     member: Member
-    on_failure: OnFailure
+    terms: Terms
     failure_timeout: float
     liveness_port: int
 
@@ -51,7 +73,13 @@ class Report(Message, frozen=True):
     """The answer to `Halt`. The rank commits nothing more until the next `Install`."""
 
     view: int
-    progress: Progress
+    progress: tuple[Progress, ...]  # a group that is left out has seen no exchange
+
+
+class Break(Message, frozen=True):
+    """An operation has lost its meaning, so every member's must raise until the next sync."""
+
+    view: int
 
 
 class Knock(Message, frozen=True):
@@ -71,8 +99,17 @@ class Stateful(Message, frozen=True):
     """The job has state to hand to a replacement."""
 
 
+class Arrived(Message, frozen=True):
+    """This rank waits in an exchange, so it is not to blame for the others' waiting there."""
+
+    view: int
+    group: Group
+    exchange: int
+
+
 class Stalled(Message, frozen=True):
     view: int
+    group: Group
     exchange: int
     operation: str
     absent: tuple[int, ...]  # none, if the wait is for the next view
@@ -82,7 +119,7 @@ class Stalled(Message, frozen=True):
 
 class Leave(Message, frozen=True):
     view: int
-    progress: Progress
+    progress: tuple[Progress, ...]
     last_used_view: int  # the last one in which an operation ran or raised
     error: str | None
 
@@ -102,11 +139,12 @@ class Halt(Message, frozen=True):
 
 
 class Install(Message, frozen=True):
-    """Finish the first `settled` exchanges of the old view, abort the rest, and use this one."""
+    """Finish the `settled` exchanges of the old view, abort the rest, and use this one."""
 
     view: View
-    settled: int
+    settled: tuple[tuple[Group, int], ...]  # how many in each group that had any
     causes: tuple[tuple[int, str], ...]  # why each rank last went, oldest first
+    breaks: bool = False  # A member has sent `Break`.
 
 
 class Waiting(Message, frozen=True):
@@ -121,6 +159,6 @@ class Farewell(Message, frozen=True):
     """The others have stopped reading this rank's buffers."""
 
 
-ToNode = Hello | Report | Knock | Admit | Stateful | Stalled | Leave
+ToNode = Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Leave
 News = Halt | Install | Waiting | NoHolder
 ToRank = Welcome | Rejected | Farewell | News

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from actorcomm.cluster.environment import find_ticket
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
-from actorcomm.protocol.messages import OnFailure
+from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.tree import RankTree, Settings
 
@@ -38,7 +38,7 @@ def connect(
     timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
     # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
     limits = [min(require_number(*item, SHORTEST_TIMEOUT_S), 2e6) for item in timeouts.items()]
-    return Connection(Settings(on_failure, *limits))
+    return Connection(Settings(Terms(on_failure, transport), *limits))
 
 
 class Connection:

@@ -20,7 +20,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.compression.actor import Compressor
 from actorcomm.errors import Disconnected, describe_reason
 from actorcomm.optim.actor import Optimizer
-from actorcomm.protocol.messages import Leave, OnFailure, ToNode, View, Welcome
+from actorcomm.protocol.messages import Leave, Terms, ToNode, View, Welcome
 from actorcomm.schedules.shared_memory import Seat
 from actorcomm.transports.base import Transport
 from actorcomm.transports.broker import BrokerClient
@@ -34,7 +34,7 @@ _SUBMITTED = Submitted()
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    on_failure: OnFailure
+    terms: Terms
     failure_timeout: float
     op_timeout: float
 
@@ -119,7 +119,7 @@ class RankTree:
                 uplink = Uplink() if self._ticket is None else NodeUplink(self._ticket)
                 stack.callback(uplink.close)
                 settings = self._settings
-                self.welcome = await uplink.join(settings.on_failure, settings.failure_timeout)
+                self.welcome = await uplink.join(settings.terms, settings.failure_timeout)
                 workers = {name: Worker(f"actorcomm {name}") for name in _WORKING_ACTORS}
                 for worker in workers.values():
                     stack.callback(worker.stop)
@@ -139,7 +139,7 @@ class RankTree:
             self._on_loop(uplink.send, message)
 
         wiring = Wiring(self._open_transport, self._wake_communicator, tell_node, self.leave)
-        shrink = self._settings.on_failure == "shrink"
+        shrink = self._settings.terms.on_failure == "shrink"
         self.engine = engine = Engine(uplink.member, self.welcome.members, shrink, wiring)
         clock = StallClock(self._settings.op_timeout)
         # These arguments are the supervisor's store: all that must outlive an actor is in them.
@@ -153,7 +153,7 @@ class RankTree:
             Child(name, actor, kwargs={**store, "worker": workers[name]})
             for name, actor, store in stores
         ]
-        watched = {"uplink": uplink, "clock": clock, "observe": engine.observe_wait}
+        watched = {"uplink": uplink, "clock": clock, "observe": engine.observe_waits}
         children.append(Child("heartbeat", Heartbeat, kwargs=watched))
         return Supervisor(children, "one_for_one", MAX_RESTARTS_PER_SECOND, period=1.0)
 

@@ -20,7 +20,7 @@ from actorcomm.transports.broker import Broker, BrokerClient
 from actorcomm.transports.memory import MemoryFile
 
 KEYS = Keys("the right secret")
-HELLO = messages.Hello(1, "job", Member(2, 0), "raise", 5.0, 1234)
+HELLO = messages.Hello(1, "job", Member(2, 0), messages.Terms(), 5.0, 1234)
 
 
 def with_a_key_of_its_own(socket):

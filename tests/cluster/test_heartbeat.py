@@ -1,11 +1,12 @@
 from actorcomm.cluster.heartbeat import StallClock, Wait
+from actorcomm.protocol.messages import JOB, Stalled
 
-FOR_RANK_2 = Wait(view=1, exchange=7, operation="barrier()", absent=(2,))
+FOR_RANK_2 = Wait(view=1, group=JOB, exchange=7, operation="barrier()", absent=(2,))
 
 
 def notices(clock, wait, seconds):
-    stalls = [clock.tick(wait) for _ in range(int(seconds / clock.tick_s) + 1)]
-    return [(stall.seconds, stall.overdue) for stall in stalls if stall]
+    stalls = [r for _ in range(int(seconds / clock.tick_s) + 1) for r in clock.tick([wait])]
+    return [(stall.seconds, stall.overdue) for stall in stalls if isinstance(stall, Stalled)]
 
 
 def test_notices_come_ever_more_rarely_until_the_wait_is_overdue():

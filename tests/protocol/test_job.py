@@ -3,7 +3,7 @@ import pytest
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Kill, Say, Send, Spawn
 from actorcomm.protocol.job import Job
-from actorcomm.protocol.messages import Member, Progress
+from actorcomm.protocol.messages import JOB, Member, Terms
 
 A, B, C = (Member(rank, 0) for rank in range(3))
 NEW_C, NEWER_C = Member(2, 1), Member(2, 2)
@@ -30,11 +30,11 @@ class Play:
         for action in actions:
             match action:
                 case Send(member, messages.Halt(view)):
-                    self.tell(member, messages.Report(view, Progress()))
+                    self.tell(member, messages.Report(view, ()))
 
     def connect(self, member):
-        assert self.job.objection(member, "raise") is None
-        self.act(self.job.connect(member, "raise"))
+        assert self.job.objection(member, Terms("raise")) is None
+        self.act(self.job.connect(member, Terms("raise")))
 
     def tell(self, member, message):
         self.act(self.job.receive(member, message))
@@ -46,7 +46,7 @@ class Play:
 
     def leave(self, member, error=None, used=None):
         view = self.views[member].number if member in self.views else 0
-        self.tell(member, messages.Leave(view, Progress(), used or view, error))
+        self.tell(member, messages.Leave(view, (), used or view, error))
 
     def exit(self, member, code):
         self.act(self.job.exited(member, code))
@@ -72,7 +72,7 @@ class Play:
 
 
 def stall(seconds, absent=(2,), view=1, exchange=0, overdue=False):
-    return messages.Stalled(view, exchange, "barrier", absent, seconds, overdue)
+    return messages.Stalled(view, JOB, exchange, "barrier", absent, seconds, overdue)
 
 
 def test_a_job_without_failures_exits_0_in_silence():
@@ -147,7 +147,7 @@ def test_a_replacement_takes_over_the_rank_and_makes_up_for_an_exception():
     play.exit(C, 1)
     assert (play.all(Spawn), play.all(Say)[-1]) == ([NEW_C], "replacing rank 2 (restart 1 of 3)")
     play.admit(NEW_C)
-    assert play.views[NEW_C] == play.views[A] == (3, (A, B, NEW_C))
+    assert play.views[NEW_C] == play.views[A] == (3, (A, B, NEW_C), ())
     play.finish(A, B, NEW_C)
     assert (play.exit_code, play.all(Kill)) == (0, [])
 
@@ -163,7 +163,7 @@ def test_an_early_death_is_replaced_once_the_job_has_state():
 
 def test_a_replacement_waits_until_the_survivors_have_recovered():
     job = Play(stateful=True).job
-    report = messages.Report(1, Progress())
+    report = messages.Report(1, ())
     assert Spawn(NEW_C) not in job.exited(C, KILLED) + job.receive(A, report)
     assert Spawn(NEW_C) in job.receive(B, report)
 
@@ -216,16 +216,16 @@ def test_a_job_that_is_being_stopped_replaces_nobody_and_fails():
 
 def test_who_may_not_connect_is_told_why():
     job = Play(connected=[A]).job
-    assert "already connected" in job.objection(A, "raise")
-    assert "'shrink' here but 'raise' on another rank" in job.objection(B, "shrink")
-    assert "not its replacement" in job.objection(NEW_C, "raise")
+    assert "already connected" in job.objection(A, Terms("raise"))
+    assert "'shrink' here but 'raise' on another rank" in job.objection(B, Terms("shrink"))
+    assert "not its replacement" in job.objection(NEW_C, Terms("raise"))
     assert job.receive(B, messages.Stateful()) + job.receive(NEW_C, stall(5)) == []
 
 
 def test_connecting_again_begins_a_new_session_with_its_own_settings():
     play = Play()
     play.leave(A, "ValueError: caught")
-    assert play.job.objection(A, "shrink") is None
+    assert play.job.objection(A, Terms("shrink")) is None
     for member in (B, C):
         play.leave(member)
     for member in (A, B, C):
@@ -240,7 +240,7 @@ def test_a_condemned_rank_is_removed_only_once_it_has_exited():
     assert play.job.condemn(C, "was silent") + play.job.condemn(C, "again") == [Kill(C)]
     assert play.views[A].number == 1
     play.exit(C, KILLED)
-    assert Send(A, messages.Install((2, (A, B)), 0, ((2, "was silent"),))) in play.actions
+    assert Send(A, messages.Install((2, (A, B), ()), (), ((2, "was silent"),))) in play.actions
     assert play.job.condemn(C, "old news") == []
 
 
@@ -271,7 +271,7 @@ def test_an_overdue_stall_kills_the_absent_once_and_spares_their_replacement():
 def test_a_change_that_stalls_blames_the_rank_that_has_not_reported():
     job = Play().job
     job.exited(C, KILLED)
-    job.receive(A, messages.Report(1, Progress()))
+    job.receive(A, messages.Report(1, ()))
     assert job.receive(A, stall(5, ())) == [Say("barrier has waited 5 s for rank 1")]
 
 
@@ -280,7 +280,7 @@ def test_an_overdue_wait_for_one_rank_does_not_blame_those_who_are_just_answerin
     assert job.receive(A, stall(60, overdue=True)) == [Kill(C)]
     job.exited(C, KILLED)
     assert job.receive(B, stall(60, overdue=True)) == []
-    job.receive(A, messages.Report(1, Progress()))
+    job.receive(A, messages.Report(1, ()))
     assert job.receive(A, stall(60, overdue=True)) == []
     assert job.receive(A, stall(60, (), overdue=True)) == [Kill(B)]
 

@@ -3,6 +3,7 @@ import pytest
 from actorcomm.protocol.actions import Retire, Send
 from actorcomm.protocol.membership import Membership, settle
 from actorcomm.protocol.messages import (
+    JOB,
     Farewell,
     Halt,
     Install,
@@ -31,7 +32,7 @@ def to(members, message):
 def all_report(membership):
     """The actions that follow the last report."""
     view = membership.view.number
-    return [membership.report(m, view, Progress()) for m in membership.unreported][-1]
+    return [membership.report(m, view, ()) for m in membership.unreported][-1]
 
 
 @pytest.fixture
@@ -65,10 +66,10 @@ def test_a_death_halts_the_survivors_and_the_last_report_installs_the_next_view(
     membership = formed(C, B, A)
     assert membership.remove(A, "died") == to([B, C], Halt(1))
     assert membership.remove(A, "died again") == []
-    assert membership.report(B, 1, Progress(3, 4)) == []
+    assert membership.report(B, 1, [Progress(3, 4)]) == []
     assert membership.unreported == [C]
-    install = Install(View(2, (B, C)), 4, ((0, "died"),))
-    assert membership.report(C, 1, Progress(4, 4)) == [*to([B, C], install), Retire(0, 1)]
+    install = Install(View(2, (B, C)), ((JOB, 4),), ((0, "died"),))
+    assert membership.report(C, 1, [Progress(4, 4)]) == [*to([B, C], install), Retire(0, 1)]
     assert membership.remove(A, "old news") == []
 
 
@@ -77,18 +78,18 @@ def test_a_second_death_joins_the_running_change_and_its_report_is_void(reported
     membership = formed(A, B, C)
     membership.remove(C, "first")
     if reported:
-        membership.report(A, 1, Progress(3, 3))
-        actions = membership.remove(A, "second") + membership.report(B, 1, Progress(3, 4))
+        membership.report(A, 1, [Progress(3, 3)])
+        actions = membership.remove(A, "second") + membership.report(B, 1, [Progress(3, 4)])
     else:
-        actions = membership.report(B, 1, Progress(3, 4)) + membership.remove(A, "second")
-    install = Install(View(2, (B,)), 4, ((2, "first"), (0, "second")))
+        actions = membership.report(B, 1, [Progress(3, 4)]) + membership.remove(A, "second")
+    install = Install(View(2, (B,)), ((JOB, 4),), ((2, "first"), (0, "second")))
     assert actions == [Send(B, install), Retire(0, 1)]
 
 
 def test_reports_of_an_old_view_or_outside_a_change_are_ignored(bereaved):
-    assert bereaved.report(B, 2, Progress(9, 9)) == []
+    assert bereaved.report(B, 2, [Progress(9, 9)]) == []
     bereaved.remove(C, "died")
-    assert bereaved.report(B, 1, Progress(9, 9)) == []
+    assert bereaved.report(B, 1, [Progress(9, 9)]) == []
     assert bereaved.unreported == [B]
 
 
@@ -96,9 +97,9 @@ def test_reports_of_an_old_view_or_outside_a_change_are_ignored(bereaved):
 def test_a_leaver_is_a_witness_for_its_own_view_and_goes_once_all_have_halted(
     bereaved, view, settled
 ):
-    assert bereaved.leave(B, "left", view, Progress(7, 7)) == to([B, C], Halt(2))
-    install = Install(View(3, (C,)), settled, ((0, "died"), (1, "left")))
-    assert bereaved.report(C, 2, Progress(6, 6)) == [
+    assert bereaved.leave(B, "left", view, [Progress(7, 7)]) == to([B, C], Halt(2))
+    install = Install(View(3, (C,)), ((JOB, settled),), ((0, "died"), (1, "left")))
+    assert bereaved.report(C, 2, [Progress(6, 6)]) == [
         Send(C, install),
         Send(B, Farewell()),
         Retire(0, 2),
@@ -107,8 +108,8 @@ def test_a_leaver_is_a_witness_for_its_own_view_and_goes_once_all_have_halted(
 
 def test_members_that_all_leave_need_no_report():
     membership = formed(A, B)
-    membership.leave(A, "left", 1, Progress())
-    assert membership.leave(B, "left", 1, Progress()) == [*to([A, B], Farewell()), Retire(0, 1)]
+    membership.leave(A, "left", 1, ())
+    assert membership.leave(B, "left", 1, ()) == [*to([A, B], Farewell()), Retire(0, 1)]
 
 
 def test_no_change_waits_for_a_founder_that_has_not_connected():
@@ -117,7 +118,7 @@ def test_no_change_waits_for_a_founder_that_has_not_connected():
     all_report(membership)
     assert membership.join(C) == [
         Send(C, Welcome(0, (A, B, C, D), late=False)),
-        Send(C, Install(View(2, (B, C, D)), 0, ((0, "died"),))),
+        Send(C, Install(View(2, (B, C, D)), (), ((0, "died"),))),
     ]
     assert membership.remove(D, "never came") == to([B, C], Halt(2))
 
@@ -126,7 +127,7 @@ def test_a_founder_that_connects_during_a_change_must_report_too():
     membership = formed(A, B, absent=[C])
     membership.remove(A, "died")
     assert membership.join(C)[-1] == Send(C, Halt(1))
-    assert membership.report(B, 1, Progress()) == []
+    assert membership.report(B, 1, ()) == []
     assert membership.unreported == [C]
 
 
@@ -140,7 +141,7 @@ def test_a_newcomer_is_admitted_only_at_its_door(bereaved):
     everyone = (NEW_A, B, C)
     assert all_report(bereaved) == [
         *to(everyone, Waiting(())),
-        *to(everyone, Install(View(4, everyone), 0, ((0, "died"),))),
+        *to(everyone, Install(View(4, everyone), (), ((0, "died"),))),
         Retire(0, 3),
     ]
     assert bereaved.remove(A, "old news") + bereaved.knock(NEW_A, "front") == []
@@ -170,5 +171,5 @@ def test_a_newcomer_is_not_admitted_to_an_empty_job(bereaved):
 
 
 def test_a_waiting_newcomer_leaves_without_a_change(bereaved):
-    assert bereaved.leave(NEW_A, "left", 0, Progress()) == [Send(NEW_A, Farewell())]
+    assert bereaved.leave(NEW_A, "left", 0, ()) == [Send(NEW_A, Farewell())]
     assert not bereaved.is_changing

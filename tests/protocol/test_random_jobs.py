@@ -8,7 +8,7 @@ import pytest
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Kill, Send, Spawn
 from actorcomm.protocol.job import Job
-from actorcomm.protocol.messages import Progress
+from actorcomm.protocol.messages import JOB, Progress, Terms
 
 MAX_EVENTS = 20_000
 
@@ -34,9 +34,9 @@ class Rank:
         return moves
 
     def connect(self):
-        assert self.world.job.objection(self.member, "raise") is None
+        assert self.world.job.objection(self.member, Terms()) is None
         self.connected = True
-        self.world.act(self.world.job.connect(self.member, "raise"))
+        self.world.act(self.world.job.connect(self.member, Terms()))
 
     def be_heard(self):
         self.world.act(self.world.job.receive(self.member, self.outbox.popleft()))
@@ -67,7 +67,7 @@ class Rank:
         number = self.view.number if self.view else 0
         self.leaving, self.code = True, int(error is not None)
         self.outbox.append(
-            messages.Leave(number, Progress(self.committed, self.held), number, error)
+            messages.Leave(number, (Progress(self.committed, self.held),), number, error)
         )
 
     def hear(self):
@@ -87,8 +87,9 @@ class Rank:
                 assert (number, self.halted) == (self.view.number, False)
                 self.halted = True
                 self.look_for_peers()
-                self.outbox.append(messages.Report(number, Progress(self.committed, self.held)))
-            case messages.Install(view, settled):
+                self.outbox.append(messages.Report(number, (Progress(self.committed, self.held),)))
+            case messages.Install(view, by_group):
+                settled = dict(by_group).get(JOB, 0)
                 if self.view is not None:
                     assert (self.halted, view.number) == (True, self.view.number + 1)
                     self.look_for_peers()  # One may have come, and committed, since the report.
