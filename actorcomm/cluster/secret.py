@@ -58,6 +58,10 @@ class Keys:
         return self._derive("broker")
 
     @property
+    def payload_key(self) -> bytes:
+        return self._derive("payload")
+
+    @property
     def rank_public_key(self) -> bytes:
         return zmq.curve_public(self._curve_key("rank"))
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import signal
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from actorcomm.cluster.environment import Ticket
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.switchboard import Switchboard
 from actorcomm.node.console import Console
+from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import RankProcess
 from actorcomm.protocol import actions, messages
 from actorcomm.protocol.job import Job
@@ -77,6 +79,9 @@ class Ranks(Actor[Event]):
         self._self = self.lookup(self._name)
         self._switchboard = Switchboard(self._keys, self._job.size)
         self._broker = Broker(self._id, self._keys.broker_token)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._patchbay = Patchbay(self._keys, self._id, self._broker, listener, tls=False)
+        self._patchbay.set_directory(0, {0: listener.getsockname()})
         self.spawn(self._listen())
         self._act(self._job.start())
 
@@ -110,6 +115,7 @@ class Ranks(Actor[Event]):
         self._signal_all(signal.SIGKILL)
         await asyncio.sleep(0)  # The cancelled watches close their sockets.
         self._switchboard.close()
+        self._patchbay.close()
         self._broker.close()
 
     def _greet(self, caller: bytes, hello: messages.Hello) -> None:

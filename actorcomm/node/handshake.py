@@ -1,0 +1,126 @@
+"""How two nodes prove the secret to each other, at the start of a payload connection.
+
+    listener -> dialer   greeting: version, whether it has TLS, a nonce
+    dialer -> listener   greeting: version, whether to use TLS now, a nonce
+                         (the TLS handshake, if so; the rest goes inside it)
+    dialer -> listener   claim: node, session, view, name, label; and a proof
+    listener -> dialer   verdict, and a proof
+
+A proof is an HMAC of the sender's role, the job's id, the listener's certificate and all that went
+before. The dialer's comes first, so a stranger who connects gets nothing to guess the secret from.
+Every part has a fixed size, so no payload is read, and a stranger's bytes are never parsed.
+"""
+
+import enum
+import hmac
+import secrets
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgpack
+
+from actorcomm.node.stream import Stream
+from actorcomm.transports.broker_client import MAX_NAME_BYTES
+from actorcomm.transports.depot import MAX_QUEUED_ENDS, Key
+
+_VERSION = b"actorcomm payload 1\n"
+_NONCE_BYTES = _PROOF_BYTES = 32
+_GREETING = struct.Struct(f"!{len(_VERSION)}s?{_NONCE_BYTES}s")
+_CLAIM = struct.Struct(f"!qqq{MAX_NAME_BYTES + 1}p{MAX_NAME_BYTES + 1}p")
+_WRONG_SECRET = (
+    "it has another secret or belongs to another job, or something in between altered the "
+    "connection. Give every host the same ACTORCOMM_SECRET or secret file."
+)
+
+
+class Refused(Exception):
+    """The connection cannot be made, and another attempt would change nothing."""
+
+
+class Verdict(enum.IntEnum):
+    WELCOME = 0
+    STRANGER = 1
+    WRONG_NODE = 2
+    FULL = 3
+
+
+class Claim(NamedTuple):
+    """Where the dialer wants the other end to be queued."""
+
+    node: int
+    key: Key
+    label: str
+
+    def encode(self) -> bytes:
+        session, view, name = self.key
+        return _CLAIM.pack(self.node, session, view, name.encode(), self.label.encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Claim":
+        node, session, view, name, label = _CLAIM.unpack(data)
+        return cls(node, Key(session, view, name.decode()), label.decode())
+
+
+@dataclass(frozen=True, slots=True)
+class Handshake:
+    """Both roles raise OSError where another attempt may succeed, and otherwise `Refused`."""
+
+    key: bytes = field(repr=False)
+    job_id: str
+
+    async def dial(self, stream: Stream, claim: Claim) -> None:
+        theirs, has_tls = await _read_greeting(stream)
+        if has_tls:
+            raise Refused("it runs with TLS, and this node without. Give --tls to all or to none.")
+        ours, request = _greeting(False), claim.encode()
+        history = [theirs, ours, request]
+        await stream.send(ours + request + self._proof("dialer", history))
+        reply = await stream.receive(1 + _PROOF_BYTES)
+        verdict, proof = reply[:1], reply[1:]
+        if not hmac.compare_digest(proof, self._proof("listener", [*history, verdict])):
+            raise Refused(_WRONG_SECRET)
+        if verdict[0] == Verdict.WRONG_NODE:  # Or it has not yet learned its number.
+            raise ConnectionError("another node of this job answers there")
+        if verdict[0] != Verdict.WELCOME:
+            raise Refused(
+                f"it holds {MAX_QUEUED_ENDS} connections that no rank has taken. "
+                "Run fewer ranks on each node."
+            )
+
+    async def answer(self, stream: Stream, judge: Callable[[Claim], Verdict]) -> Claim:
+        ours = _greeting(False)
+        await stream.send(ours)
+        theirs, _ = await _read_greeting(stream)
+        data = await stream.receive(_CLAIM.size + _PROOF_BYTES)
+        request, proof = data[: _CLAIM.size], data[_CLAIM.size :]
+        history = [ours, theirs, request]
+        if not hmac.compare_digest(proof, self._proof("dialer", history)):
+            await stream.send(bytes([Verdict.STRANGER]) + bytes(_PROOF_BYTES))
+            raise Refused(_WRONG_SECRET)
+        claim = Claim.decode(request)
+        verdict = judge(claim)
+        reply = bytes([verdict])
+        await stream.send(reply + self._proof("listener", [*history, reply]))
+        if verdict is not Verdict.WELCOME:
+            raise Refused(verdict.name)
+        return claim
+
+    def _proof(self, role: str, history: list[bytes]) -> bytes:
+        return hmac.digest(self.key, msgpack.packb([role, self.job_id, *history]), "sha256")
+
+
+def _greeting(tls: bool) -> bytes:
+    return _GREETING.pack(_VERSION, tls, secrets.token_bytes(_NONCE_BYTES))
+
+
+async def _read_greeting(stream: Stream) -> tuple[bytes, bool]:
+    greeting = await stream.receive(_GREETING.size)
+    version, tls, _ = _GREETING.unpack(greeting)
+    if version != _VERSION:
+        raise Refused(
+            "what answers there is not the payload port of this version of actorcomm. Install one "
+            "version on every host, and check that node's --advertise and --ports."
+        )
+    return greeting, tls

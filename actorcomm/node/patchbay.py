@@ -1,0 +1,154 @@
+"""Makes the payload connections between ranks, which open no network sockets themselves.
+
+The nodes connect and prove the secret, and the broker passes each rank its end. So a node has one
+payload port, and a dial does not wait for the other rank.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import socket
+from collections.abc import Mapping
+
+from actorcomm.cluster.secret import Keys
+from actorcomm.errors import ActorcommError, InvalidArgument
+from actorcomm.node.handshake import Claim, Handshake, Refused, Verdict
+from actorcomm.node.porch import Porch
+from actorcomm.node.stream import Stream
+from actorcomm.transports.broker import OUT_OF_DESCRIPTORS, Broker
+from actorcomm.transports.depot import MAX_QUEUED_ENDS, End, Key
+
+DIAL_TIMEOUT_S = 30.0
+CONNECT_TIMEOUT_S = 5.0  # for one attempt, so that a host's other addresses get their turn
+FIRST_RETRY_S, LAST_RETRY_S = 0.005, 0.5
+
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_NO_ANSWER = "no answer; it may be frozen, or at its limit of open files"
+
+
+class Patchbay:
+    """Lives on the node's loop. It takes over `listener`, a listening TCP socket."""
+
+    def __init__(
+        self, keys: Keys, job_id: str, broker: Broker, listener: socket.socket, tls: bool
+    ) -> None:
+        if tls:
+            listener.close()
+            raise InvalidArgument("this version has no TLS; run without --tls")
+        self._broker = broker
+        self._handshake = Handshake(keys.payload_key, job_id)
+        self._own_node: int | None = None
+        self._addresses: dict[int, tuple[str, int]] = {}
+        self._dials: set[asyncio.Task[object]] = set()
+        self._porch = Porch(listener, self._greet)
+        broker.dialer = self._dial
+
+    def set_directory(self, own_node: int, addresses: Mapping[int, tuple[str, int]]) -> None:
+        """Say where each node's payload port is, this one's too. Dials under way follow it."""
+        self._own_node, self._addresses = own_node, dict(addresses)
+
+    def close(self) -> None:
+        self._broker.dialer = None
+        self._porch.close()
+        for dial in self._dials:
+            dial.cancel()
+
+    async def _dial(self, key: Key, label: str, node: int, tcp: bool) -> socket.socket:
+        claim, task = Claim(node, key, label), asyncio.current_task()
+        assert task is not None
+        self._dials.add(task)
+        try:
+            return await self._connect(claim) if tcp else self._pair(claim)
+        except OSError as error:  # Any other has been retried.
+            raise ActorcommError(f"{self._cannot_reach(node)}: {OUT_OF_DESCRIPTORS}") from error
+        except Refused as refusal:
+            raise ActorcommError(f"{self._cannot_reach(node)}: {refusal}") from None
+        finally:
+            self._dials.remove(task)
+
+    def _pair(self, claim: Claim) -> socket.socket:
+        if claim.node != self._own_node:
+            raise Refused(f"this is node {self._own_node}, and other nodes are reached by TCP")
+        if self._broker.depot.is_full:
+            raise Refused(
+                f"it holds {MAX_QUEUED_ENDS} connections that no rank has taken. "
+                "Run fewer ranks on each node."
+            )
+        near, far = socket.socketpair()
+        self._broker.depot.put(claim.key, End(far, claim.label))
+        return near
+
+    async def _connect(self, claim: Claim) -> socket.socket:
+        cause, pause = _NO_ANSWER, FIRST_RETRY_S
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DIAL_TIMEOUT_S):
+                for attempt in itertools.count():
+                    try:
+                        return await self._attempt(claim, attempt)
+                    except OSError as error:
+                        if error.errno in _NO_DESCRIPTORS:
+                            raise
+                        cause = _describe(error)
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, LAST_RETRY_S)
+        raise ActorcommError(
+            f"{self._cannot_reach(claim.node)} within {DIAL_TIMEOUT_S:g} s ({cause}). That node "
+            "must advertise an address that this host can reach (--advertise), and the firewall "
+            "must let its ports through (choose them with --ports)."
+        )
+
+    async def _attempt(self, claim: Claim, attempt: int) -> socket.socket:
+        if claim.node not in self._addresses:
+            raise ConnectionError("its address is not known")
+        loop = asyncio.get_running_loop()
+        host, port = self._addresses[claim.node]
+        try:
+            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise Refused("that is not a host's name. Correct that node's --advertise.") from None
+        family, _, _, _, address = found[attempt % len(found)]
+        with socket.socket(family) as connection:
+            connection.setblocking(False)
+            _send_at_once(connection)
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await loop.sock_connect(connection, address)
+            # No limit of its own: to give up on a handshake and retry could queue two ends.
+            await self._handshake.dial(Stream(connection), claim)
+            return _keep(connection)
+
+    async def _greet(self, connection: socket.socket) -> None:
+        # Nothing is logged: a stranger could flood the log, and a true peer reports its own error.
+        with contextlib.suppress(OSError, Refused):
+            _send_at_once(connection)
+            claim = await self._handshake.answer(Stream(connection), self._judge)
+            self._broker.depot.put(claim.key, End(_keep(connection), claim.label))
+
+    def _judge(self, claim: Claim) -> Verdict:
+        if claim.node != self._own_node:
+            return Verdict.WRONG_NODE
+        return Verdict.FULL if self._broker.depot.is_full else Verdict.WELCOME
+
+    def _cannot_reach(self, node: int) -> str:
+        if node not in self._addresses:
+            return f"cannot connect to node {node}"
+        host, port = self._addresses[node]
+        return f"cannot connect to node {node} at {f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _send_at_once(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _keep(connection: socket.socket) -> socket.socket:
+    """Take the descriptor out of a socket that is about to be closed."""
+    kept = socket.socket(connection.family, connection.type, 0, connection.detach())
+    kept.setblocking(False)
+    return kept
+
+
+def _describe(error: OSError) -> str:
+    if error.errno is not None and error.errno > 0:
+        return os.strerror(error.errno)
+    return str(error) or "no answer"
