@@ -8,12 +8,13 @@
 
 A proof is an HMAC of the sender's role, the job's id, the listener's certificate and all that went
 before. The dialer's comes first, so a stranger who connects gets nothing to guess the secret from.
-Every part has a fixed size, so no payload is read, and a stranger's bytes are never parsed.
+Every part has a fixed size, so no payload is read, and a claim is decoded only once it is proved.
 """
 
 import enum
 import hmac
 import secrets
+import socket
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,8 +23,9 @@ from typing import NamedTuple
 import msgpack
 
 from actorcomm.node.stream import Stream
+from actorcomm.node.tls import Tls
 from actorcomm.transports.broker_client import MAX_NAME_BYTES
-from actorcomm.transports.depot import MAX_QUEUED_ENDS, Key
+from actorcomm.transports.depot import FULL, Key
 
 _VERSION = b"actorcomm payload 1\n"
 _NONCE_BYTES = _PROOF_BYTES = 32
@@ -69,14 +71,23 @@ class Handshake:
 
     key: bytes = field(repr=False)
     job_id: str
+    tls: Tls | None
 
-    async def dial(self, stream: Stream, claim: Claim) -> None:
+    async def dial(self, connection: socket.socket, claim: Claim, *, is_local: bool) -> Stream:
+        stream = Stream(connection)
         theirs, has_tls = await _read_greeting(stream)
-        if has_tls:
-            raise Refused("it runs with TLS, and this node without. Give --tls to all or to none.")
-        ours, request = _greeting(False), claim.encode()
-        history = [theirs, ours, request]
-        await stream.send(ours + request + self._proof("dialer", history))
+        if has_tls != (self.tls is not None):
+            which = (
+                "with TLS, and this node without" if has_tls else "without TLS, unlike this node"
+            )
+            raise Refused(f"it runs {which}. Give --tls to every node or to none.")
+        ours, request, certificate = _greeting(has_tls and not is_local), claim.encode(), b""
+        await stream.send(ours)
+        if self.tls is not None and not is_local:
+            stream = await self.tls.start(connection, server_side=False)
+            certificate = stream.peer_certificate
+        history = [theirs, ours, certificate, request]
+        await stream.send(request + self._proof("dialer", history))
         reply = await stream.receive(1 + _PROOF_BYTES)
         verdict, proof = reply[:1], reply[1:]
         if not hmac.compare_digest(proof, self._proof("listener", [*history, verdict])):
@@ -84,18 +95,21 @@ class Handshake:
         if verdict[0] == Verdict.WRONG_NODE:  # Or it has not yet learned its number.
             raise ConnectionError("another node of this job answers there")
         if verdict[0] != Verdict.WELCOME:
-            raise Refused(
-                f"it holds {MAX_QUEUED_ENDS} connections that no rank has taken. "
-                "Run fewer ranks on each node."
-            )
+            raise Refused(FULL)
+        return stream
 
-    async def answer(self, stream: Stream, judge: Callable[[Claim], Verdict]) -> Claim:
-        ours = _greeting(False)
+    async def answer(
+        self, connection: socket.socket, judge: Callable[[Claim], Verdict]
+    ) -> tuple[Stream, Claim]:
+        stream, ours, certificate = Stream(connection), _greeting(self.tls is not None), b""
         await stream.send(ours)
-        theirs, _ = await _read_greeting(stream)
+        theirs, wants_tls = await _read_greeting(stream)
+        if self.tls is not None and wants_tls:
+            stream = await self.tls.start(connection, server_side=True)
+            certificate = self.tls.certificate
         data = await stream.receive(_CLAIM.size + _PROOF_BYTES)
         request, proof = data[: _CLAIM.size], data[_CLAIM.size :]
-        history = [ours, theirs, request]
+        history = [ours, theirs, certificate, request]
         if not hmac.compare_digest(proof, self._proof("dialer", history)):
             await stream.send(bytes([Verdict.STRANGER]) + bytes(_PROOF_BYTES))
             raise Refused(_WRONG_SECRET)
@@ -105,7 +119,7 @@ class Handshake:
         await stream.send(reply + self._proof("listener", [*history, reply]))
         if verdict is not Verdict.WELCOME:
             raise Refused(verdict.name)
-        return claim
+        return stream, claim
 
     def _proof(self, role: str, history: list[bytes]) -> bytes:
         return hmac.digest(self.key, msgpack.packb([role, self.job_id, *history]), "sha256")

@@ -8,17 +8,21 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import logging
 import os
 import socket
+import ssl
 from collections.abc import Mapping
 
 from actorcomm.cluster.secret import Keys
-from actorcomm.errors import ActorcommError, InvalidArgument
+from actorcomm.errors import ActorcommError
 from actorcomm.node.handshake import Claim, Handshake, Refused, Verdict
 from actorcomm.node.porch import Porch
+from actorcomm.node.relay import Relay
 from actorcomm.node.stream import Stream
+from actorcomm.node.tls import Tls, TlsStream
 from actorcomm.transports.broker import OUT_OF_DESCRIPTORS, Broker
-from actorcomm.transports.depot import MAX_QUEUED_ENDS, End, Key
+from actorcomm.transports.depot import FULL, End, Key
 
 DIAL_TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 5.0  # for one attempt, so that a host's other addresses get their turn
@@ -27,6 +31,8 @@ FIRST_RETRY_S, LAST_RETRY_S = 0.005, 0.5
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _NO_ANSWER = "no answer; it may be frozen, or at its limit of open files"
 
+log = logging.getLogger("actorcomm")
+
 
 class Patchbay:
     """Lives on the node's loop. It takes over `listener`, a listening TCP socket."""
@@ -34,11 +40,13 @@ class Patchbay:
     def __init__(
         self, keys: Keys, job_id: str, broker: Broker, listener: socket.socket, tls: bool
     ) -> None:
-        if tls:
+        try:
+            self._handshake = Handshake(keys.payload_key, job_id, Tls() if tls else None)
+        except ActorcommError:
             listener.close()
-            raise InvalidArgument("this version has no TLS; run without --tls")
+            raise
         self._broker = broker
-        self._handshake = Handshake(keys.payload_key, job_id)
+        self._relay = Relay() if tls else None
         self._own_node: int | None = None
         self._addresses: dict[int, tuple[str, int]] = {}
         self._dials: set[asyncio.Task[object]] = set()
@@ -50,10 +58,18 @@ class Patchbay:
         self._own_node, self._addresses = own_node, dict(addresses)
 
     def close(self) -> None:
+        """Return at once. With TLS, what ranks have written leaves before the process exits."""
         self._broker.dialer = None
         self._porch.close()
         for dial in self._dials:
             dial.cancel()
+        if self._relay is not None:
+            self._relay.close()
+
+    async def wait_closed(self) -> None:
+        """Wait for those bytes after `close`, where the process may end without joining threads."""
+        if self._relay is not None:
+            await self._relay.wait_closed()
 
     async def _dial(self, key: Key, label: str, node: int, tcp: bool) -> socket.socket:
         claim, task = Claim(node, key, label), asyncio.current_task()
@@ -72,10 +88,7 @@ class Patchbay:
         if claim.node != self._own_node:
             raise Refused(f"this is node {self._own_node}, and other nodes are reached by TCP")
         if self._broker.depot.is_full:
-            raise Refused(
-                f"it holds {MAX_QUEUED_ENDS} connections that no rank has taken. "
-                "Run fewer ranks on each node."
-            )
+            raise Refused(FULL)
         near, far = socket.socketpair()
         self._broker.depot.put(claim.key, End(far, claim.label))
         return near
@@ -87,6 +100,9 @@ class Patchbay:
                 for attempt in itertools.count():
                     try:
                         return await self._attempt(claim, attempt)
+                    except ssl.SSLError as error:
+                        remedy = "Check for a proxy or a firewall that alters traffic."
+                        raise Refused(f"TLS failed ({error}). {remedy}") from None
                     except OSError as error:
                         if error.errno in _NO_DESCRIPTORS:
                             raise
@@ -115,15 +131,24 @@ class Patchbay:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 await loop.sock_connect(connection, address)
             # No limit of its own: to give up on a handshake and retry could queue two ends.
-            await self._handshake.dial(Stream(connection), claim)
-            return _keep(connection)
+            is_local = claim.node == self._own_node
+            return self._end_of(await self._handshake.dial(connection, claim, is_local=is_local))
 
     async def _greet(self, connection: socket.socket) -> None:
-        # Nothing is logged: a stranger could flood the log, and a true peer reports its own error.
-        with contextlib.suppress(OSError, Refused):
+        try:
             _send_at_once(connection)
-            claim = await self._handshake.answer(Stream(connection), self._judge)
-            self._broker.depot.put(claim.key, End(_keep(connection), claim.label))
+            stream, claim = await self._handshake.answer(connection, self._judge)
+        except (OSError, Refused):
+            return  # A stranger must not fill the log, and a true peer reports its own error.
+        try:
+            self._broker.depot.put(claim.key, End(self._end_of(stream), claim.label))
+        except OSError:
+            log.warning("closed a payload connection: %s", OUT_OF_DESCRIPTORS)
+
+    def _end_of(self, stream: Stream) -> socket.socket:
+        if self._relay is not None and isinstance(stream, TlsStream):
+            return self._relay.carry(stream)
+        return stream.detach()
 
     def _judge(self, claim: Claim) -> Verdict:
         if claim.node != self._own_node:
@@ -139,13 +164,6 @@ class Patchbay:
 
 def _send_at_once(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-def _keep(connection: socket.socket) -> socket.socket:
-    """Take the descriptor out of a socket that is about to be closed."""
-    kept = socket.socket(connection.family, connection.type, 0, connection.detach())
-    kept.setblocking(False)
-    return kept
 
 
 def _describe(error: OSError) -> str:

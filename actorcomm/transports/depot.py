@@ -10,6 +10,9 @@ from actorcomm.transports.memory import MemoryFile
 LASTING = -1  # In place of a view's number: kept for the whole session.
 MAX_QUEUED_ENDS = 16_384
 OVERLAPPING_SESSIONS = 2
+FULL = (
+    f"it holds {MAX_QUEUED_ENDS} connections that no rank has taken; run fewer ranks on each node"
+)
 
 
 class Key(NamedTuple):

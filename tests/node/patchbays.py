@@ -12,6 +12,7 @@ from actorcomm.cluster.secret import Keys
 from actorcomm.node.patchbay import Patchbay
 from actorcomm.transports.broker import Broker, BrokerClient
 
+GREETING_BYTES = 53
 PATIENCE_S = 20
 
 
@@ -44,6 +45,7 @@ class Site(contextlib.AsyncExitStack):
 
     def node(self, **options):
         node = Node(**options)
+        self.push_async_callback(node.patchbay.wait_closed)
         self.push_async_callback(asyncio.sleep, 0.001)  # Cancelled tasks close their sockets.
         self.callback(node.close)
         return node
@@ -92,25 +94,32 @@ class Site(contextlib.AsyncExitStack):
         self.push_async_callback(stop)
         return server.sockets[0].getsockname()
 
-    async def recorder(self, address):
-        """A proxy's address, and what has passed through it towards `address` and back."""
+    async def recorder(self, address, flip=-1):
+        """A proxy's address, and what has passed through it towards `address` and back.
+
+        It alters the byte that is number `flip` on the way there.
+        """
         forth, back = bytearray(), bytearray()
 
         async def serve(reader, writer):
             far_reader, far_writer = await asyncio.open_connection(*address)
             with contextlib.closing(far_writer):
                 await asyncio.gather(
-                    copy(reader, far_writer, forth), copy(far_reader, writer, back)
+                    copy(reader, far_writer, forth, flip), copy(far_reader, writer, back)
                 )
 
         return await self.server(serve), forth, back
 
 
-async def copy(reader, writer, record):
+async def copy(reader, writer, record, flip=-1):
     with contextlib.closing(writer), contextlib.suppress(OSError):
         while data := await reader.read(1 << 16):
+            start = len(record)
             record += data
-            writer.write(data)
+            if start <= flip < len(record):
+                record[flip] ^= 1
+            if not writer.is_closing():
+                writer.write(record[start:])
 
 
 async def readable(source):
