@@ -1,5 +1,9 @@
+import contextlib
+import os
+
 import pytest
 
+from tests import namespaces
 from tests.jobs import Launcher
 
 
@@ -19,3 +23,12 @@ def private_config(tmp_path_factory, monkeypatch):
 def jobs(tmp_path):
     with Launcher(tmp_path) as launcher:
         yield launcher
+
+
+@pytest.fixture
+def network():
+    """`network(n)` makes n hosts on a bridge, which last until the test ends."""
+    if (reason := namespaces.why_unavailable()) is not None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda count: stack.enter_context(namespaces.network(count))

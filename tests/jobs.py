@@ -9,6 +9,7 @@ import inspect
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -54,13 +55,15 @@ def sync_until_size(comm, state, size, **options):
     return state
 
 
-class Job:
-    def __init__(self, folder, arguments, environment):
-        self.folder = folder
-        with open(folder / "output", "w") as output:
-            self.node = subprocess.Popen(
-                [*ACTORCOMM, *map(str, arguments)],
-                cwd=folder,
+class Node(subprocess.Popen):
+    """One `actorcomm` process. `host` is one of `tests.namespaces`, or None for this one."""
+
+    def __init__(self, log, arguments, environment, host):
+        self._log = log
+        with open(log, "w") as output:
+            super().__init__(
+                [*(host.prefix if host else ()), *ACTORCOMM, *map(str, arguments)],
+                cwd=log.parent,
                 env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -70,13 +73,68 @@ class Job:
 
     @property
     def output(self):
-        return (self.folder / "output").read_text(errors="replace")
+        return self._log.read_text(errors="replace")
+
+    @property
+    def port(self):
+        """The one that `--listen` has opened."""
+        return int(self.await_output(r"listening at \S+:(\d+)\n")[1])
+
+    def await_output(self, pattern):
+        until(lambda: self.poll() is not None or re.search(pattern, self.output), pattern)
+        match = re.search(pattern, self.output)
+        assert match, f"the node ended without saying {pattern!r}:\n{self.output}"
+        return match
 
     def exit_code(self, timeout=PATIENCE_S):
         try:
-            return self.node.wait(timeout)
+            return self.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the node hangs:\n{self.output}") from None
+
+
+class Job:
+    """Nodes that share a folder. `script` is what their ranks run."""
+
+    def __init__(self, folder, script=()):
+        self.folder, self.nodes, self._script = folder, [], script
+        self.address = None  # where the first node listens, in a job from a list of counts
+
+    @property
+    def node(self):
+        return self.nodes[0]
+
+    @property
+    def output(self):
+        """Each node's in turn. All of them show the job's notices."""
+        return "".join(node.output for node in self.nodes)
+
+    def command(self, *arguments, environment=None, host=None):
+        log = self.folder / f"output-{len(self.nodes)}"
+        self.nodes.append(Node(log, arguments, environment or {}, host))
+        return self.nodes[-1]
+
+    def add_node(self, ranks, *flags, **where):
+        return self.command("run", "-n", ranks, *flags, *self._script, **where)
+
+    def join(self, ranks, *flags, host=None):
+        """Add a node that joins the first one, and return it once it is in."""
+        node = self.add_node(ranks, "--join", self.address, *flags, host=host)
+        node.await_output(r"node \d+ .* joined")
+        return node
+
+    def exit_codes(self, timeout=PATIENCE_S):
+        deadline = time.monotonic() + timeout
+        try:
+            return [node.wait(max(0, deadline - time.monotonic())) for node in self.nodes]
         except subprocess.TimeoutExpired:
             raise AssertionError(f"the job hangs:\n{self.output}") from None
+
+    def exit_code(self, timeout=PATIENCE_S):
+        """The one that all nodes must share."""
+        codes = self.exit_codes(timeout)
+        assert len(set(codes)) == 1, f"the nodes exited with {codes}:\n{self.output}"
+        return codes[0]
 
     def results(self, timeout=PATIENCE_S):
         """What each rank's last process returned, from a job that must succeed."""
@@ -98,23 +156,45 @@ class Launcher:
 
     def __exit__(self, *exception):
         for job in self._jobs:
-            job.node.kill()
-            job.node.wait()
+            for node in job.nodes:
+                node.kill()
+                node.wait()
 
     def command(self, *arguments, environment=None):
-        folder = self._folder / f"job-{len(self._jobs)}"
-        folder.mkdir()
-        self._jobs.append(Job(folder, arguments, environment or {}))
-        return self._jobs[-1]
+        job = self._new_job()
+        job.command(*arguments, environment=environment)
+        return job
 
-    def start(self, function, ranks, *arguments, restarts=3, **connect_options):
+    def prepare(self, function, *arguments, **connect_options):
+        """A job without nodes, for a test that gives each its own flags with `add_node`."""
         call = [inspect.getfile(function), function.__name__, arguments, connect_options]
-        return self.command(
-            "run", "-n", ranks, "--restarts", restarts, "-m", "tests.jobs", json.dumps(call)
-        )
+        return self._new_job(["-m", "tests.jobs", json.dumps(call)])
+
+    def start(self, function, ranks, *arguments, restarts=3, flags=(), hosts=None, **options):
+        """`ranks` is a count, or a list with one for each node, in the order of their numbers.
+
+        Every node gets the `flags`. They run on loopback, or one on each of the `hosts`.
+        """
+        job, flags = self.prepare(function, *arguments, **options), ["--restarts", restarts, *flags]
+        if isinstance(ranks, int):
+            job.add_node(ranks, *flags)
+            return job
+        [(count, host), *others] = zip(ranks, hosts or [None] * len(ranks), strict=True)
+        ip = host.address if host else "127.0.0.1"
+        job.add_node(count, "--listen", f"{ip}:0", "--min-ranks", sum(ranks), *flags, host=host)
+        job.address = f"{ip}:{job.node.port}"
+        for count, host in others:
+            job.join(count, *flags, host=host)
+        return job
 
     def run(self, function, ranks, *arguments, **options):
         return self.start(function, ranks, *arguments, **options).results()
+
+    def _new_job(self, script=()):
+        folder = self._folder / f"job-{len(self._jobs)}"
+        folder.mkdir()
+        self._jobs.append(Job(folder, script))
+        return self._jobs[-1]
 
 
 def _run_rank(path, name, arguments, options):

@@ -10,23 +10,73 @@ from typing import Annotated
 
 import typer
 
+from actorcomm.cluster.addresses import DEFAULT_PORT, parse_address, parse_host, parse_ports
 from actorcomm.errors import InvalidArgument
-from actorcomm.node import run_ranks
+from actorcomm.node import NodeOptions, run_node
+from actorcomm.node.options import DEFAULT_JOIN_TIMEOUT_S, DEFAULT_RESTARTS
+from actorcomm.protocol.joining import NodeTerms
 
 
 def run(
     command: Annotated[
         list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="What each rank runs.")
     ],
-    ranks: Annotated[int, typer.Option("--ranks", "-n", help="How many ranks to start.")] = 1,
-    restarts: Annotated[int, typer.Option(help="How often each rank may be replaced.")] = 3,
+    ranks: Annotated[
+        int, typer.Option("--ranks", "-n", help="How many ranks to start on this host.")
+    ] = 1,
+    restarts: Annotated[
+        int, typer.Option(help="How often each rank may be replaced.")
+    ] = DEFAULT_RESTARTS,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help=f"Let other nodes join here. The port is {DEFAULT_PORT} if left out.",
+        ),
+    ] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT,...", help="Join the job of any of these nodes."),
+    ] = None,
+    min_ranks: Annotated[
+        int | None,
+        typer.Option(help="Start once all nodes have this many ranks.  [default: -n]"),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="Where other nodes reach this host."),
+    ] = None,
+    ports: Annotated[
+        str | None,
+        typer.Option(metavar="LOW-HIGH", help="The ports that this node may pick to listen on."),
+    ] = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Encrypt payloads between nodes.")] = False,
+    join_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for other nodes to start.")
+    ] = DEFAULT_JOIN_TIMEOUT_S,
+    node_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="When to go on without a silent node.")
+    ] = NodeTerms().node_timeout,
 ) -> None:
-    """Run a Python script, or `-m MODULE`, as supervised ranks on this host."""
+    """Run a Python script, or `-m MODULE`, as supervised ranks on one host or several."""
     if command[0] == "-m":
         _check_module(command[1:])
     else:
         _check_script(command[0])
-    raise typer.Exit(run_ranks([sys.executable, *command], ranks, restarts))
+    peers = [entry.strip() for entries in join or () for entry in entries.split(",")]
+    options = NodeOptions(
+        [sys.executable, *command],
+        ranks,
+        restarts,
+        listen=None if listen is None else parse_address("--listen", listen, to_listen=True),
+        join=[parse_address("--join", peer) for peer in peers],
+        min_ranks=min_ranks,
+        advertise=None if advertise is None else parse_host("--advertise", advertise),
+        ports=None if ports is None else parse_ports("--ports", ports),
+        join_timeout=join_timeout,
+        terms=NodeTerms(tls, node_timeout),
+    )
+    raise typer.Exit(run_node(options))
 
 
 def _check_module(words: list[str]) -> None:

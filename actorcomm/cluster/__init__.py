@@ -1,1 +1,1 @@
-"""The control plane: authenticated ZeroMQ links between a node and its ranks, and liveness."""
+"""The control plane: authenticated ZeroMQ links among nodes and their ranks, and liveness."""

@@ -14,6 +14,9 @@ from zmq.utils import z85
 from actorcomm.errors import InvalidArgument
 
 SECRET_VARIABLE = "ACTORCOMM_SECRET"
+SECRET_REMEDY = (
+    f"set the same {SECRET_VARIABLE} on every host, or copy ~/.config/actorcomm/secret to each"
+)
 
 
 def find_secret() -> str:

@@ -1,4 +1,4 @@
-"""What ranks and their node say to each other, and what the node decides.
+"""What ranks and nodes say to each other, and what is decided for the job.
 
 Events go in and actions come out. There is no clock, socket or await here.
 """

@@ -1,33 +1,26 @@
-"""What the protocol asks its node to do. Actions are carried out in their order."""
+"""What a `Job` asks its nodes to do. Actions are carried out in their order."""
 
-from dataclasses import dataclass
-
-from actorcomm.protocol.messages import Member, ToRank
+from actorcomm.protocol.messages import Member, Message, ToRank
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Message, frozen=True):
     member: Member
     message: ToRank
 
 
-@dataclass(frozen=True, slots=True)
-class Spawn:
+class Spawn(Message, frozen=True):
     member: Member
 
 
-@dataclass(frozen=True, slots=True)
-class Kill:
+class Kill(Message, frozen=True):
     member: Member
 
 
-@dataclass(frozen=True, slots=True)
-class Say:
+class Say(Message, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Retire:
+class Retire(Message, frozen=True):
     """Nobody will ask for the shared memory of this view again."""
 
     session: int

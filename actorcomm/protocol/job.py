@@ -11,11 +11,13 @@ from actorcomm.protocol.membership import Membership
 from actorcomm.protocol.messages import LEFT, POST, Group, Member, NoHolder, Terms
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
+def name_signal(number: int) -> str:
     names = {int(known): known.name for known in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return names.get(number, f"signal {number}")
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by {name_signal(-code)}"
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Failure:
     member: Member
     cause: str
     session: _Session
-    view: int  # the last one that it was in; 0 for a replacement that never got in
+    view: int  # the last one that it was in; 0 for a newcomer that never got in
     crashed: bool  # its own code failed, as opposed to its being killed
     replaceable: bool = True
     replaced: bool = False
@@ -49,7 +51,7 @@ class Failure:
 @dataclass
 class _Process:
     session: _Session
-    is_replacement: bool = False
+    is_newcomer: bool = False  # a replacement, or a rank of a node that joined late
     connected: bool = False
     has_left: bool = False
     dismissed: bool = False  # the node is ending it, since it is no longer needed
@@ -59,15 +61,25 @@ class _Process:
 
 @dataclass
 class Job:
-    """Decides for the ranks of one node. Each rank is replaced at most `restarts` times."""
+    """Decides for all ranks. Each is replaced at most `restarts` times, on the node that had it."""
 
     size: int
     restarts: int
+    nodes: list[int] = field(default_factory=list)  # each rank's node; by default all are on node 0
     failures: list[Failure] = field(default_factory=list)  # in the order in which they happened
     stopping: bool = False
     _processes: dict[Member, _Process] = field(default_factory=dict)
     _sessions: dict[int, _Session] = field(default_factory=dict)
     _restarts_used: Counter[int] = field(default_factory=Counter)
+    _closed_nodes: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.nodes = list(self.nodes) or [0] * self.size
+
+    @property
+    def can_admit(self) -> bool:
+        """Whether any member is left to let a newcomer in."""
+        return bool(self._newest_session().membership.remaining)
 
     @property
     def ended(self) -> bool:
@@ -80,9 +92,36 @@ class Job:
 
     def start(self) -> list[Action]:
         founders = [Member(rank, 0) for rank in range(self.size)]
-        session = self._sessions[0] = _Session(Membership(0, founders))
+        session = self._open_session(0, founders)
         self._processes = {member: _Process(session) for member in founders}
         return [Spawn(member) for member in founders]
+
+    def add_ranks(self, node: int, count: int) -> list[Action]:
+        """Start more ranks, which come in as replacements do. It needs `can_admit`."""
+        newcomers = [Member(self.size + place, 0) for place in range(count)]
+        self.size += count
+        self.nodes += [node] * count
+        for member in newcomers:
+            self._processes[member] = _Process(self._newest_session(), is_newcomer=True)
+        return [Spawn(member) for member in newcomers]
+
+    def has_processes_on(self, node: int) -> bool:
+        return any(self.nodes[member.rank] == node for member in self._processes)
+
+    def close_node(self, node: int) -> None:
+        """The node is stopping its ranks. They count as killed, and are not replaced."""
+        self._closed_nodes.add(node)
+
+    def lose_node(self, node: int) -> list[Action]:
+        """The node has gone, and its ranks have died with it."""
+        self.close_node(node)
+        actions: list[Action] = []
+        lost = [member for member in self._processes if self.nodes[member.rank] == node]
+        for member in lost:
+            self.condemn(member, f"was lost with node {node}")
+        for member in lost:
+            actions += self.exited(member, -signal.SIGKILL)
+        return actions
 
     def objection(self, member: Member, terms: Terms) -> str | None:
         """Why this process may not connect, if there is a reason."""
@@ -160,14 +199,30 @@ class Job:
             session.last_used_view = max(session.last_used_view, session.membership.view.number)
         for other in self._sessions.values():
             actions += other.membership.remove(member, cause)
-        return actions + self._replace() + self._release_newcomers(session, code == 0)
+        return actions + self._replace() + self._release_newcomers(code == 0)
+
+    def _open_session(self, number: int, founders: list[Member]) -> _Session:
+        self._sessions[number] = _Session(Membership(number, founders, self._node_of))
+        return self._sessions[number]
+
+    def _node_of(self, rank: int) -> int:
+        return self.nodes[rank]
+
+    def _newest_session(self) -> _Session:
+        return self._sessions[max(self._sessions)]
 
     def _session_to_join(self, process: _Process) -> _Session:
         if not process.has_left:
             return process.session
         number = process.session.membership.session + 1
         if number not in self._sessions:
-            self._sessions[number] = _Session(Membership(number, list(self._processes)))
+            # A newcomer that still waits to get into the last session will never reach this one.
+            founders = [
+                member
+                for member, other in self._processes.items()
+                if other.has_left or member in other.session.membership.view.members
+            ]
+            self._open_session(number, founders)
         return self._sessions[number]
 
     def _forget_finished_sessions(self) -> None:
@@ -180,10 +235,11 @@ class Job:
         if leave.error is None:
             session.last_used_view = max(session.last_used_view, leave.last_used_view)
         else:
-            actions = self._fail(member, process, cause, crashed=True)
+            interrupted = self.nodes[member.rank] in self._closed_nodes
+            actions = self._fail(member, process, cause, crashed=not interrupted)
         process.connected, process.has_left = False, True
         actions += session.membership.leave(member, cause, leave.view, leave.progress)
-        return actions + self._replace() + self._release_newcomers(session, leave.error is None)
+        return actions + self._replace() + self._release_newcomers(leave.error is None)
 
     def _fail(self, member: Member, process: _Process, cause: str, crashed: bool) -> list[Action]:
         current = process.session.membership.view
@@ -203,36 +259,48 @@ class Job:
             if not due or self.stopping or membership.is_changing or not membership.remaining:
                 continue
             failure.replaceable = False
+            if self.nodes[rank] in self._closed_nodes:
+                continue
             if self._restarts_used[rank] >= self.restarts:
                 actions.append(Say(f"rank {rank} is not replaced: --restarts is {self.restarts}"))
                 continue
             self._restarts_used[rank] += 1
             failure.replaced = True
             member = Member(rank, self._restarts_used[rank])
-            self._processes[member] = _Process(session, is_replacement=True)
+            self._processes[member] = _Process(session, is_newcomer=True)
             count = f"{member.incarnation} of {self.restarts}"
             actions += [Spawn(member), Say(f"replacing rank {rank} (restart {count})")]
         return actions
 
-    def _release_newcomers(self, session: _Session, ended_well: bool) -> list[Action]:
-        """Once the last member has gone, nobody is left to admit a replacement."""
-        if session.membership.remaining:
-            return []
+    def _release_newcomers(self, ended_well: bool) -> list[Action]:
+        """Once a session's last member has gone, nobody is left to admit a newcomer."""
+        over = {n for n, session in self._sessions.items() if not session.membership.remaining}
         actions: list[Action] = []
-        for member, process in self._processes.items():
-            if process.session is session and process.is_replacement and not process.has_left:
-                process.is_replacement = False
+        unused: list[int] = []
+        for member, process in self._processes.items() if over else ():
+            waits = process.is_newcomer and not process.has_left
+            if waits and process.session.membership.session in over:
+                process.is_newcomer = False
                 if process.connected and not ended_well:
                     actions.append(Send(member, NoHolder()))
                 else:
                     process.dismissed = True
                     actions.append(Kill(member))
+                    if not member.incarnation and process.condemned_for is None:
+                        unused.append(member.rank)
+        if unused and not self.stopping:
+            notice = (
+                f"stopping {name_ranks(unused)}, which came late: the job ended before a "
+                "sync(state) let newcomers in. Use --min-ranks to have it wait for all nodes"
+            )
+            actions.insert(0, Say(notice))
         return actions
 
     def _stalled(self, waiter: Member, session: _Session, stall: messages.Stalled) -> list[Action]:
         membership = session.membership
         if waiter not in membership.view.members:
-            notice = f"the replacement of rank {waiter.rank} has waited {stall.seconds:g} s"
+            kind = "replacement of" if waiter.incarnation else "newcomer"
+            notice = f"the {kind} rank {waiter.rank} has waited {stall.seconds:g} s"
             return (
                 [] if stall.overdue else [Say(f"{notice} for the others to call {stall.operation}")]
             )

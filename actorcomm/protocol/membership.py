@@ -5,7 +5,7 @@ forward whatever one survivor committed or all of them hold, and aborts the rest
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.protocol.actions import Action, Retire, Send
@@ -66,9 +66,14 @@ class Membership:
     committed nothing, so no change waits for it.
     """
 
-    def __init__(self, session: int, founders: Sequence[Member]) -> None:
-        self.session = session
-        self.view = View(1, tuple(sorted(founders)))
+    def __init__(
+        self,
+        session: int,
+        founders: Sequence[Member],
+        node_of: Callable[[int], int] = lambda rank: 0,
+    ) -> None:
+        self.session, self._node_of = session, node_of
+        self.view = self._make_view(1, founders)
         self._founders = self.view.members
         self._connected: set[Member] = set()
         self._doors: dict[Member, str] = {}
@@ -154,6 +159,11 @@ class Membership:
         change.gone.add(member)
         return actions + self._finish_change()
 
+    def _make_view(self, number: int, members: Sequence[Member]) -> View:
+        ordered = tuple(sorted(members))
+        nodes = tuple(self._node_of(member.rank) for member in ordered)
+        return View(number, ordered, nodes if any(nodes) else ())
+
     def _reachable(self) -> list[Member]:
         return [member for member in self.remaining if member in self._connected]
 
@@ -184,7 +194,7 @@ class Membership:
             member for member, door in self._doors.items() if survivors and door == change.door
         ]
         retired = Retire(self.session, self.view.number)
-        self.view = View(self.view.number + 1, tuple(sorted(survivors + admitted)))
+        self.view = self._make_view(self.view.number + 1, survivors + admitted)
         self._change = None
         actions: list[Action] = []
         if admitted:

@@ -1,0 +1,92 @@
+"""Reading addresses, and finding out where they lead."""
+
+import ipaddress
+import re
+import socket
+
+from actorcomm.errors import InvalidArgument
+from actorcomm.protocol.joining import Address
+
+DEFAULT_PORT = 29500
+LOOPBACK = "127.0.0.1"
+MAX_PORT = 65535
+
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<other>[^:\[\]]*))(?::(?P<port>[0-9]+))?")
+
+
+def parse_address(option: str, text: str, *, to_listen: bool = False) -> Address:
+    """To listen, an empty host stands for every interface, and port 0 for any free one."""
+    host, port = text, DEFAULT_PORT
+    if match := _HOST_AND_PORT.fullmatch(text):
+        host, port = match["six"] or match["other"], int(match["port"] or DEFAULT_PORT)
+    is_open = not host or port == 0 or is_wildcard(host)
+    if not text or (host and not _is_host(host)) or port > MAX_PORT or (is_open and not to_listen):
+        example = f"0.0.0.0:{DEFAULT_PORT}" if to_listen else f"10.0.0.1:{DEFAULT_PORT}"
+        raise InvalidArgument(
+            f"{option} takes HOST or HOST:PORT, such as {example}, lab-0 or [fd00::1]:4000; "
+            f"got {text!r}"
+        )
+    return Address(host, port)
+
+
+def parse_host(option: str, text: str) -> str:
+    host = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    if not _is_host(host) or is_wildcard(host):
+        raise InvalidArgument(
+            f"{option} takes a name or an IP address that other hosts can reach, without a port; "
+            f"got {text!r}"
+        )
+    return host
+
+
+def parse_ports(option: str, text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    if match is None or not 0 < int(match[1]) <= int(match[2] or match[1]) <= MAX_PORT:
+        raise InvalidArgument(
+            f"{option} takes LOW-HIGH, from 1 to {MAX_PORT}, such as 29501-29510; got {text!r}"
+        )
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    return is_ip(host) and ipaddress.ip_address(host).is_loopback
+
+
+def is_wildcard(host: str) -> bool:
+    return is_ip(host) and ipaddress.ip_address(host).is_unspecified
+
+
+def family_of(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def resolve(host: str) -> list[str]:
+    """The host's IP addresses, with those of IPv4 first. It blocks, and may raise OSError."""
+    if is_ip(host):
+        return [host]
+    found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    return sorted(dict.fromkeys(found), key=family_of)
+
+
+def local_end(peer: Address) -> str:
+    """This host's address on its route to an IP address. Nothing is sent or looked up."""
+    with socket.socket(family_of(peer.host), socket.SOCK_DGRAM) as probe:
+        probe.connect(peer)
+        return str(probe.getsockname()[0])
+
+
+def _is_host(host: str) -> bool:
+    # A zone, as in fe80::1%eth0, would mean something else on each host.
+    if is_ip(host):
+        return "%" not in host
+    labels = host.removesuffix(".").split(".")
+    is_name = all(re.fullmatch(r"[\w-]{1,63}", label, re.ASCII) for label in labels)
+    return is_name and len(host) < 255 and not labels[-1].isdigit()

@@ -1,0 +1,136 @@
+"""How a node finds the founder of its job, from the addresses that `--join` lists."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from actorcomm.cluster.addresses import is_loopback, resolve
+from actorcomm.cluster.secret import SECRET_REMEDY
+from actorcomm.cluster.trunk import Broken, HandshakeFailed, Trunk
+from actorcomm.errors import Disconnected, InvalidArgument
+from actorcomm.protocol.joining import (
+    Address,
+    Answer,
+    Inquiry,
+    Invitation,
+    Redirect,
+    Refusal,
+    Searching,
+)
+from actorcomm.protocol.messages import PROTOCOL_VERSION
+
+FIRST_NOTICE_S = 1.0
+ANSWER_TIMEOUT_S = 10.0
+SHORTEST_PAUSE_S = 0.05
+LONGEST_PAUSE_S = 1.0
+
+_WRONG_SECRET = f"it has another secret, or is no actorcomm node; {SECRET_REMEDY}"
+
+
+class Search:
+    """Calls the addresses in turn, again and again. `own_answer` is what this node's gate says."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        call: Callable[[Address], Trunk],
+        own_answer: Searching | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self._addresses, self._call, self._own_answer, self._say = addresses, call, own_answer, say
+        self._troubles = dict.fromkeys(addresses, "it did not answer")
+        self._said: set[str] = set()
+
+    async def find(self, timeout: float) -> tuple[Trunk, Invitation] | None:
+        """A trunk to the founder, or None if the first address is this node's own."""
+        whom = " or ".join(map(str, self._addresses))
+        notice = f"waiting up to {timeout:g} s for a node that has --listen at {whom}"
+        reminder = asyncio.get_running_loop().call_later(FIRST_NOTICE_S, self._say, notice)
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._keep_calling()
+        except TimeoutError:
+            troubles = "".join(f"{address}: {why}. " for address, why in self._troubles.items())
+            raise Disconnected(
+                f"found no job in {timeout:g} s. {troubles}Start the first node with --listen, "
+                "check the address and any firewall, or raise --join-timeout."
+            ) from None
+        finally:
+            reminder.cancel()
+
+    async def _keep_calling(self) -> tuple[Trunk, Invitation] | None:
+        pause = SHORTEST_PAUSE_S
+        while True:
+            for address in self._addresses:
+                for ip in await self._look_up(address):
+                    found = await self._ask(address, Address(ip, address.port))
+                    if isinstance(found, Address):
+                        found = await self._ask(address, found, is_redirected=True)
+                    if isinstance(found, Searching):
+                        if found == self._own_answer and address == self._addresses[0]:
+                            return None
+                    elif found is not None and not isinstance(found, Address):
+                        return found
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, LONGEST_PAUSE_S)
+
+    async def _ask(
+        self, listed: Address, peer: Address, is_redirected: bool = False
+    ) -> tuple[Trunk, Invitation] | Address | Searching | None:
+        """The founder, or where to ask next, or a node that knows no more than this one."""
+        via = f"it names {peer} as the founder, but " if is_redirected else ""
+        with contextlib.ExitStack() as stack:
+            trunk = stack.enter_context(contextlib.closing(self._call(peer)))
+            trunk.send(Inquiry(PROTOCOL_VERSION))
+            try:
+                async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                    answer: Answer = await trunk.receive(Answer)
+            except HandshakeFailed:
+                self._note(listed, via + _WRONG_SECRET, aloud=True)
+                return None
+            except (Broken, TimeoutError) as error:
+                self._note(listed, via + (str(error) or "it did not answer"), aloud=is_redirected)
+                return None
+            match answer:
+                case Invitation():
+                    stack.pop_all()
+                    return trunk, answer
+                case Redirect(founder):
+                    # A node that reached the founder through loopback is on the same host.
+                    return (
+                        founder._replace(host=peer.host) if is_loopback(founder.host) else founder
+                    )
+                case Refusal(reason):
+                    raise InvalidArgument(f"the node at {peer} refused this one: {reason}")
+                case Searching():
+                    self._note(listed, "that node has not found the job either", aloud=False)
+                    return answer
+
+    async def _look_up(self, address: Address) -> list[str]:
+        found: Future[list[str]] = Future()
+        found.set_running_or_notify_cancel()
+
+        def look_up() -> None:
+            try:
+                found.set_result(resolve(address.host))
+            except OSError as error:
+                found.set_exception(error)
+
+        # The loop's own threads would keep the node from exiting while a name server is silent.
+        threading.Thread(target=look_up, daemon=True).start()
+        try:
+            return await asyncio.wrap_future(found)
+        except OSError as error:
+            self._note(address, f"its name is not known ({error.strerror})", aloud=True)
+            return []
+
+    def _note(self, address: Address, trouble: str, aloud: bool) -> None:
+        notice = f"still trying {address}: {trouble}"
+        if aloud and notice not in self._said:
+            self._said.add(notice)
+            self._say(notice)
+        # Of a name's several addresses, the one that got furthest says the most.
+        if _WRONG_SECRET not in self._troubles[address]:
+            self._troubles[address] = trouble

@@ -1,0 +1,62 @@
+"""What a node is told when it starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from actorcomm.arrays._native import MAX_MEMBERS
+from actorcomm.errors import InvalidArgument, require_count, require_number
+from actorcomm.protocol.coordinator import MAX_RANKS
+from actorcomm.protocol.joining import Address, NodeTerms
+
+DEFAULT_RESTARTS = 3
+DEFAULT_JOIN_TIMEOUT_S = 600.0
+SHORTEST_TIMEOUT_S = 1.0
+LONGEST_TIMEOUT_S = 1e6
+
+
+@dataclass(frozen=True, slots=True)
+class NodeOptions:
+    """Those of `actorcomm run`. Without `listen` and `join`, the node is a job by itself."""
+
+    command: Sequence[str]
+    ranks: int
+    restarts: int = DEFAULT_RESTARTS
+    listen: Address | None = None
+    join: Sequence[Address] = ()
+    min_ranks: int | None = None
+    advertise: str | None = None
+    ports: range | None = None
+    join_timeout: float = DEFAULT_JOIN_TIMEOUT_S
+    terms: NodeTerms = field(default_factory=NodeTerms)
+
+    def __post_init__(self) -> None:
+        is_alone = self.listen is None and not self.join
+        if require_count("the number of ranks", self.ranks, int(is_alone)) > MAX_MEMBERS:
+            raise InvalidArgument(f"a node runs at most {MAX_MEMBERS} ranks; got {self.ranks}")
+        require_count("restarts", self.restarts, 0)
+        if require_count("--min-ranks", self.ranks_to_start, 1) > MAX_RANKS:
+            raise InvalidArgument(f"a job has at most {MAX_RANKS} ranks; lower --min-ranks")
+        limits = {"--join-timeout": self.join_timeout, "--node-timeout": self.terms.node_timeout}
+        for option, seconds in limits.items():
+            if require_number(option, seconds, SHORTEST_TIMEOUT_S) > LONGEST_TIMEOUT_S:
+                raise InvalidArgument(f"{option} is at most {LONGEST_TIMEOUT_S:.0f} seconds")
+        needs_peers = {
+            "--advertise": self.advertise is not None,
+            "--ports": self.ports is not None,
+            "a --min-ranks above -n": self.ranks_to_start > self.ranks,
+        }
+        for option, is_given in needs_peers.items():
+            if is_given and is_alone:
+                raise InvalidArgument(f"{option} is for several nodes; add --listen or --join")
+
+    @property
+    def ranks_to_start(self) -> int:
+        return max(1, self.ranks) if self.min_ranks is None else self.min_ranks
+
+    @property
+    def is_named_as_founder(self) -> bool:
+        """If not, the first of `join` may still turn out to be this node by another name."""
+        if not self.join or self.listen is None:
+            return not self.join
+        first = self.join[0]
+        return first.port == self.listen.port and first.host in (self.listen.host, self.advertise)

@@ -1,0 +1,210 @@
+"""The nodes of a job: who is in it, when it starts and ends, and which node does what."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from actorcomm.errors import name_ranks
+from actorcomm.protocol import events
+from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.job import Job, name_signal
+from actorcomm.protocol.joining import FOUNDER, NodeTerms
+from actorcomm.protocol.orders import FAILED, Accept, Deliver, Directory, End, Order, Reject, Signal
+
+# With these, a view and a directory each fit in one control message.
+MAX_RANKS = 8192
+MAX_NODES = 1024
+MAX_LISTED_FAILURES = 10
+
+
+class Coordinator:
+    """A deterministic state machine: copies that apply the same events give the same orders.
+
+    A job on one host has one too, whose only node is the founder.
+    """
+
+    def __init__(self, terms: NodeTerms, min_ranks: int, restarts: int) -> None:
+        self._terms, self._min_ranks, self._restarts = terms, min_ranks, restarts
+        self.next_node = FOUNDER
+        self.job: Job | None = None  # until enough ranks have gathered
+        self._nodes: dict[int, events.Joining] = {}  # those that take orders
+        self._directory: dict[int, events.Joining] = {}  # and those that a view may name
+        self._leaving: dict[int, int] = {}  # the signal that each got
+        self._stopped_by: int | None = None
+        self._outbox: defaultdict[int, list[Order | Send]] = defaultdict(list)
+
+    def objection(self, joining: events.Joining) -> str | None:
+        """Why this node may not join, if there is a reason."""
+        here, there = joining.terms, self._terms
+        if here.tls != there.tls:
+            has, lacks = ("joining node", "founder") if here.tls else ("founder", "joining node")
+            return f"the {has} has --tls and the {lacks} does not; give it to all nodes or none"
+        if here.node_timeout != there.node_timeout:
+            return (
+                f"--node-timeout is {here.node_timeout:g} on the joining node but "
+                f"{there.node_timeout:g} on the founder; give all nodes the same"
+            )
+        if FOUNDER not in self._nodes or self._stopped_by is not None:
+            return "the job is ending; start a new one"
+        if joining.ranks and self.job is not None and not self.job.can_admit:
+            return "the job's ranks have left connect(), so none could admit more; start a new job"
+        if len(self._nodes) >= MAX_NODES or self._size + joining.ranks > MAX_RANKS:
+            return f"a job has at most {MAX_NODES} nodes and {MAX_RANKS} ranks; start fewer"
+        return None
+
+    def apply(self, node: int, event: events.Event) -> dict[int, list[Order]]:
+        """The orders for each node. A `Joining` must come as `next_node`, without objection."""
+        if isinstance(event, events.Joining) and node == self.next_node:
+            self._join(node, event)
+        elif node in self._nodes:
+            self._react(node, event)
+        self._dismiss_finished_nodes()
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        return {node: _bundle(orders) for node, orders in outbox.items()}
+
+    @property
+    def _size(self) -> int:
+        return self.job.size if self.job else sum(node.ranks for node in self._nodes.values())
+
+    def _react(self, node: int, event: events.Event) -> None:
+        job = self.job
+        match event:
+            case events.Interrupted(number) if node == FOUNDER:
+                self._stop(number)
+            case events.Interrupted(number) if node not in self._leaving:
+                self._leaving[node] = number
+                self._tell_all(Say(f"{self._name(node)} got {name_signal(number)}, and leaves"))
+                if job is not None:
+                    job.close_node(node)
+            case events.Lost():
+                self._lose(node)
+            case events.GaveUp(seconds) if job is None:
+                why = (
+                    f"only {self._size} of {self._min_ranks} ranks came in {seconds:g} s; start "
+                    "the other nodes, lower --min-ranks, or raise --join-timeout"
+                )
+                self._end(End(FAILED, (why,)))
+            case events.Calling(call, member, terms) if job is not None:
+                if (objection := job.objection(member, terms)) is not None:
+                    self._outbox[node].append(Reject(call, objection))
+                else:
+                    self._outbox[node].append(Accept(call))
+                    self._route(job, job.connect(member, terms))
+            case events.Heard(member, message) if job is not None:
+                self._route(job, job.receive(member, message))
+            case events.Silent(member, seconds) if job is not None:
+                cause = f"was removed for giving no sign of life for {seconds:g} s"
+                self._route(job, job.condemn(member, f"{cause} (failure_timeout)"))
+            case events.Exited(member, code) if job is not None:
+                self._route(job, job.exited(member, code))
+
+    def _join(self, node: int, joining: events.Joining) -> None:
+        self.next_node += 1
+        self._nodes[node] = self._directory[node] = joining
+        if node != FOUNDER:
+            count = f"{joining.ranks} rank{'s' if joining.ranks != 1 else ''}"
+            self._tell_all(Say(f"{self._name(node)} joined with {count}"))
+        if self.job is not None:
+            self._publish_directory()
+            first, spawns = self.job.size, self.job.add_ranks(node, joining.ranks)
+            if spawns:
+                who = name_ranks(range(first, self.job.size))
+                self._tell_all(Say(f"the job is running, so {who} will come in at a sync(state)"))
+            self._route(self.job, spawns)
+        elif self._size >= self._min_ranks:
+            places = [number for number, each in self._nodes.items() for _ in range(each.ranks)]
+            self.job = Job(len(places), self._restarts, places)
+            self._publish_directory()
+            self._route(self.job, self.job.start())
+        else:
+            self._say_who_is_missing()
+
+    def _lose(self, node: int) -> None:
+        notice = (
+            f"{self._name(node)} is lost: it has ended, its link broke, or it was silent for "
+            f"{self._terms.node_timeout:g} s (--node-timeout)"
+        )
+        self._remove(node)
+        self._tell_all(Say(notice))
+        if self.job is None:
+            self._say_who_is_missing()
+        else:
+            self._route(self.job, self.job.lose_node(node))
+
+    def _stop(self, number: int) -> None:
+        order = Signal(number if self._stopped_by is None else int(signal.SIGKILL))
+        self._stopped_by = self._stopped_by or number
+        if self.job is not None:
+            self.job.stopping = True
+            self._tell_all(order)
+
+    def _dismiss_finished_nodes(self) -> None:
+        job = self.job
+        if self._stopped_by is not None and (job is None or job.ended):
+            why = f"the job was stopped by {name_signal(self._stopped_by)}"
+            self._end(End(128 + self._stopped_by, (why,)))
+        for node, number in list(self._leaving.items()):
+            if job is None or not job.has_processes_on(node):
+                why = f"this node was stopped by {name_signal(number)}, and has left the job"
+                self._outbox[node].append(End(128 + number, (why,)))
+                self._remove(node)
+                if job is None:
+                    self._say_who_is_missing()
+        if job is not None and job.ended:
+            self._end(End(job.exit_code, _list_failures(job) if job.exit_code else ()))
+
+    def _remove(self, node: int) -> None:
+        self._leaving.pop(node, None)
+        if not self._nodes.pop(node).ranks or self.job is None:
+            del self._directory[node]
+
+    def _end(self, end: End) -> None:
+        self._tell_all(end)
+        self._nodes.clear()
+        self._leaving.clear()
+
+    def _route(self, job: Job, actions: Iterable[Action]) -> None:
+        for action in actions:
+            if not isinstance(action, Send | Spawn | Kill):
+                self._tell_all(action)
+            elif (node := job.nodes[action.member.rank]) in self._nodes:
+                self._outbox[node].append(action)
+
+    def _tell_all(self, order: Order) -> None:
+        for node in self._nodes:
+            self._outbox[node].append(order)
+
+    def _publish_directory(self) -> None:
+        addresses = tuple((node, joining.address) for node, joining in self._directory.items())
+        for node in self._nodes:
+            self._outbox[node].append(Directory(node, addresses))
+
+    def _say_who_is_missing(self) -> None:
+        count = f"{self._size} of {self._min_ranks} ranks (--min-ranks)"
+        self._tell_all(Say(f"waiting for more nodes: the job has {count}"))
+
+    def _name(self, node: int) -> str:
+        host = self._nodes[node].address.host
+        return f"node {node} at {host}" if host else f"node {node} on the founder's host"
+
+
+def _bundle(orders: list[Order | Send]) -> list[Order]:
+    bundled: list[Order] = []
+    for message, run in groupby(orders, lambda o: o.message if isinstance(o, Send) else None):
+        if message is None:
+            bundled += (order for order in run if not isinstance(order, Send))
+        else:
+            members = tuple(order.member for order in run if isinstance(order, Send))
+            bundled.append(Deliver(members, message))
+    return bundled
+
+
+def _list_failures(job: Job) -> tuple[str, ...]:
+    lines = ["the job failed. First cause first:"]
+    for failure in job.failures[:MAX_LISTED_FAILURES]:
+        fate = " (replaced)" if failure.replaced else ""
+        lines.append(f"  rank {failure.member.rank} {failure.cause}{fate}")
+    if len(job.failures) > MAX_LISTED_FAILURES:
+        lines.append(f"  and {len(job.failures) - MAX_LISTED_FAILURES} more")
+    return tuple(lines)

@@ -1,0 +1,54 @@
+"""What happens at a node. A job's whole state follows from the order of these events."""
+
+from actorcomm.protocol.joining import Address, NodeTerms
+from actorcomm.protocol.messages import Member, Message, Terms, ToNode
+
+
+class Joining(Message, frozen=True):
+    """A node's first event."""
+
+    ranks: int
+    address: Address  # where it takes payload connections
+    terms: NodeTerms
+
+
+class Calling(Message, frozen=True):
+    """A process wants to connect as this member. The answer names the `call`."""
+
+    call: int
+    member: Member
+    terms: Terms
+
+
+class Heard(Message, frozen=True):
+    member: Member
+    message: ToNode
+
+
+class Silent(Message, frozen=True):
+    member: Member
+    seconds: float
+
+
+class Exited(Message, frozen=True):
+    member: Member
+    code: int  # or minus the signal
+
+
+class Interrupted(Message, frozen=True):
+    """The node got this signal, and has passed it on to its ranks."""
+
+    number: int
+
+
+class Lost(Message, frozen=True):
+    """A node's last event, which the founder reports for it."""
+
+
+class GaveUp(Message, frozen=True):
+    """The time for gathering the job's first ranks is over."""
+
+    seconds: float
+
+
+Event = Joining | Calling | Heard | Silent | Exited | Interrupted | Lost | GaveUp

@@ -1,0 +1,56 @@
+"""What a node and the one that it calls say to each other before it is in the job.
+
+`Inquiry` and `Refusal` must never change, so that any two versions can tell that they differ.
+"""
+
+from typing import NamedTuple
+
+from actorcomm.protocol.messages import Message
+
+FOUNDER = 0  # the number of the node that began the job
+FOUNDERS_HOST = ""  # Each node reads this as the address at which it reached the founder.
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class NodeTerms(NamedTuple):
+    """The options of `actorcomm run` that must be the same on all nodes."""
+
+    tls: bool = False
+    node_timeout: float = 10.0
+
+
+class Inquiry(Message, frozen=True):
+    version: int
+
+
+class Refusal(Message, frozen=True):
+    reason: str
+
+
+class Searching(Message, frozen=True):
+    """This node is not in a job yet. By `token`, a caller finds that it has called itself."""
+
+    token: str
+
+
+class Redirect(Message, frozen=True):
+    founder: Address  # as the answering node reached it
+
+
+class Invitation(Message, frozen=True):
+    """This node is the founder."""
+
+    job: str
+    interface: str  # the address that it is bound to
+    min_ranks: int
+    restarts: int
+
+
+Answer = Refusal | Searching | Redirect | Invitation
