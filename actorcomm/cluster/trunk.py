@@ -89,7 +89,7 @@ class Trunk:
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._was_open = True
             elif self._was_open:
-                raise Broken("the link ended")
+                raise Broken("the connection closed")
             elif event == zmq.EVENT_DISCONNECTED:
                 raise HandshakeFailed
             else:

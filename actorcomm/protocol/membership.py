@@ -106,6 +106,8 @@ class Membership:
             Send(member, Welcome(self.session, self._founders, late=False)),
             Send(member, self._install(member, {}, self._has_broken)),
         ]
+        if self._doors:  # A late node's rank can be quicker than a founder.
+            actions.append(Send(member, self._waiting()))
         if self._change is not None:
             actions.append(Send(member, Halt(self.view.number)))
         return actions
@@ -173,8 +175,11 @@ class Membership:
         ]
         return Install(self.view, tuple(own), tuple(self._causes.items()), breaks)
 
+    def _waiting(self) -> Waiting:
+        return Waiting(tuple(sorted(set(self._doors.values()))))
+
     def _announce_doors(self) -> list[Action]:
-        waiting = Waiting(tuple(sorted(set(self._doors.values()))))
+        waiting = self._waiting()
         return [Send(member, waiting) for member in self._reachable()]
 
     def _begin_change(self) -> tuple[_Change, list[Action]]:

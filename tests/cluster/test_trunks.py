@@ -1,0 +1,136 @@
+"""Gates, trunks and the search for a founder, in one process."""
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+
+import pytest
+import zmq.asyncio
+
+import actorcomm as ac
+from actorcomm.cluster import search, wire
+from actorcomm.cluster.gate import Gate
+from actorcomm.cluster.listeners import listen_for_nodes
+from actorcomm.cluster.search import Search
+from actorcomm.cluster.secret import Keys
+from actorcomm.cluster.trunk import Broken, Trunk
+from actorcomm.protocol.actions import Say
+from actorcomm.protocol.events import Interrupted, Lost
+from actorcomm.protocol.joining import Address, Invitation, Redirect
+
+KEYS = Keys("the right secret")
+INVITATION = Invitation("job", "127.0.0.1", 1, 3)
+HAS_IPV6 = Path("/proc/net/if_inet6").exists() and " lo" in Path("/proc/net/if_inet6").read_text()
+
+
+class Site(contextlib.AsyncExitStack):
+    def __init__(self):
+        super().__init__()
+        self.said, self.events = [], asyncio.Queue()
+
+    def context(self):
+        context = zmq.asyncio.Context()
+        self.callback(context.destroy, linger=0)
+        return context
+
+    def gate(self, answer=None, host="127.0.0.1"):
+        listener = listen_for_nodes(Address(host, 0), None, print)
+        gate = Gate(self.context(), KEYS, listener, 60, self.said.append)
+        gate.answer = answer or gate.answer
+        gate.on_event = lambda *heard: self.events.put_nowait(heard)
+        self.callback(gate.close)
+        tasks = [asyncio.create_task(gate.listen()), asyncio.create_task(gate.watch())]
+        self.push_async_callback(asyncio.wait, tasks)
+        for task in tasks:
+            self.callback(task.cancel)
+        return gate
+
+    def call(self, peer, keys=KEYS):
+        return self.enter_context(contextlib.closing(Trunk(self.context(), keys, peer, 60)))
+
+    async def find(self, *addresses, own=None, keys=KEYS, timeout=60):
+        finder = Search(addresses, lambda peer: self.call(peer, keys), own, self.said.append)
+        found = await finder.find(timeout)
+        return found and (found[0].peer, found[1])
+
+    def nobody(self):
+        held = self.enter_context(socket.socket())
+        held.bind(("127.0.0.1", 0))
+        return Address(*held.getsockname())
+
+
+@pytest.fixture
+async def site():
+    async with Site() as site:
+        yield site
+
+
+async def test_the_founder_is_found_past_a_dead_address_and_a_node_that_searches_too(site):
+    founder = site.gate(INVITATION).address
+    assert await site.find(site.nobody(), site.gate().address, founder) == (founder, INVITATION)
+
+
+async def test_a_member_on_the_founders_host_redirects_to_its_own_address(site):
+    founder = site.gate(INVITATION, "127.0.0.2").address
+    member = site.gate(Redirect(founder._replace(host="127.0.0.1")), "127.0.0.2")
+    assert await site.find(member.address) == (founder, INVITATION)
+
+
+async def test_a_node_founds_the_job_only_if_the_first_address_is_its_own(site):
+    own, other = site.gate(), site.gate(INVITATION)
+    by_name = own.address._replace(host="localhost")
+    assert await site.find(by_name, other.address, own=own.own_answer) is None
+    found = await site.find(site.nobody(), by_name, other.address, own=own.own_answer)
+    assert found == (other.address, INVITATION)
+
+
+@pytest.mark.skipif(not HAS_IPV6, reason="this machine has no IPv6 loopback")
+@pytest.mark.parametrize("host", ["::1", "127.0.0.1"])
+async def test_a_name_may_lead_to_either_family(site, monkeypatch, host):
+    founder = site.gate(INVITATION, host).address
+    both = [(0, 0, 0, "", (ip, 0)) for ip in ("::1", "127.0.0.1")]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: both)
+    assert await site.find(founder._replace(host="lab-0")) == (founder, INVITATION)
+
+
+async def test_a_search_gives_up_with_what_it_met(site):
+    nobody = site.nobody()
+    with pytest.raises(ac.Disconnected, match=f"in 1.2 s. {nobody}: nothing takes a connection"):
+        await site.find(nobody, timeout=1.2)
+    assert site.said == [f"waiting up to 1.2 s for a node that has --listen at {nobody}"]
+
+
+async def test_both_ends_name_a_wrong_secret(site):
+    finding = asyncio.create_task(site.find(site.gate(INVITATION).address, keys=Keys("wrong")))
+    while len(told := [text for text in site.said if "another secret" in text]) < 2:
+        await asyncio.sleep(0.01)
+    assert not finding.done()
+    finding.cancel()
+    await asyncio.wait([finding])
+    assert sorted(text.split()[0] for text in told) == ["still", "turned"]
+    assert all("set the same ACTORCOMM_SECRET" in text for text in told)
+
+
+async def test_another_version_is_refused(site, monkeypatch):
+    monkeypatch.setattr(search, "PROTOCOL_VERSION", 99)
+    with pytest.raises(ac.InvalidArgument, match=r"version 99 .* install the same actorcomm"):
+        await site.find(site.gate(INVITATION).address)
+
+
+async def test_a_message_that_is_lost_ends_the_trunk_for_both_ends_and_no_other(site):
+    gate = site.gate()
+    breaking, other = site.call(gate.address), site.call(gate.address)
+    callers = []
+    for number, trunk in enumerate((breaking, other)):
+        trunk.send(Interrupted(number))
+        callers.append((await site.events.get())[0])
+    gate.send(callers[0], Say("x" * wire.MAX_MESSAGE_BYTES))
+    gate.send(callers[0], Say("after the gap"))
+    with pytest.raises(Broken):
+        await breaking.receive(Say)
+    breaking.send(Interrupted(2))
+    assert await site.events.get() == (callers[0], Lost())
+    gate.send(callers[1], Say("still here"))
+    assert await other.receive(Say) == Say("still here")
+    assert site.events.empty()
