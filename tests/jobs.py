@@ -11,6 +11,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -149,7 +150,7 @@ class Job:
 
 class Launcher:
     def __init__(self, folder):
-        self._folder, self._jobs = folder, []
+        self._folder, self._jobs, self._reserved = folder, [], []
 
     def __enter__(self):
         return self
@@ -159,6 +160,8 @@ class Launcher:
             for node in job.nodes:
                 node.kill()
                 node.wait()
+        for reserved in self._reserved:
+            reserved.close()
 
     def command(self, *arguments, environment=None):
         job = self._new_job()
@@ -180,15 +183,21 @@ class Launcher:
             job.add_node(ranks, *flags)
             return job
         [(count, host), *others] = zip(ranks, hosts or [None] * len(ranks), strict=True)
-        ip = host.address if host else "127.0.0.1"
-        job.add_node(count, "--listen", f"{ip}:0", "--min-ranks", sum(ranks), *flags, host=host)
-        job.address = f"{ip}:{job.node.port}"
+        job.address = f"{host.address if host else '127.0.0.1'}:{self._reserve_port()}"
+        job.add_node(count, "--listen", job.address, "--min-ranks", sum(ranks), *flags, host=host)
         for count, host in others:
             job.join(count, *flags, host=host)
         return job
 
     def run(self, function, ranks, *arguments, **options):
         return self.start(function, ranks, *arguments, **options).results()
+
+    def _reserve_port(self):
+        """The kernel gives it to nobody else, but a node can still listen there."""
+        self._reserved.append(reserved := socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        return reserved.getsockname()[1]
 
     def _new_job(self, script=()):
         folder = self._folder / f"job-{len(self._jobs)}"

@@ -70,6 +70,7 @@ def test_no_process_memory_or_socket_remains(
     mapped, [address] = shared_files(family)
     assert mapped == {"/memfd:actorcomm (deleted)"}
     assert address.startswith("@actorcomm-")
+    assert {link.laddr.ip for each in family for link in each.net_connections()} == {"127.0.0.1"}
 
     os.kill(node.pid, number)
     assert job.exit_code() == code

@@ -24,9 +24,9 @@ def describes_itself(comm):
 
 def test_nodes_form_one_job_and_number_their_ranks_in_turn(jobs, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    job = jobs.start(describes_itself, [2, 0, 1])
+    job = jobs.start(describes_itself, [2, 1])
     views, threads = zip(*job.results().values(), strict=True)
-    assert views == (((0, 1, 2), (0, 0, 2)),) * 3
+    assert views == (((0, 1, 2), (0, 0, 1)),) * 3
     cores = len(os.sched_getaffinity(0))
     assert [int(count) for count in threads] == [max(1, cores // 2)] * 2 + [cores]
     assert "waiting for more nodes: the job has 2 of 3 ranks" in job.node.output

@@ -76,12 +76,3 @@ def test_a_job_waits_in_peace_through_a_misfit_and_a_port_in_use(jobs):
     assert psutil.Process(founder.pid).children() == []
     founder.send_signal(signal.SIGINT)
     assert founder.exit_code() == 130
-
-
-def local_addresses(comm):
-    family = [psutil.Process(), psutil.Process().parent()]
-    return {connection.laddr.ip for each in family for connection in each.net_connections()}
-
-
-def test_a_job_on_one_host_opens_only_loopback_ports(jobs):
-    assert jobs.run(local_addresses, 1) == {0: {"127.0.0.1"}}
