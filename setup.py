@@ -3,17 +3,25 @@
 from setuptools import Extension, setup
 
 NATIVE = "actorcomm/arrays/native"
+PARTS = ("kernels", "lane", "link", "link_type", "traffic")
 
 setup(
     ext_modules=[
         Extension(
             "actorcomm.arrays._native",
-            sources=[f"{NATIVE}/{name}.c" for name in ("module", "lane", "kernels")],
-            depends=[f"{NATIVE}/{name}.h" for name in ("lane", "kernels")],
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", *PARTS)],
+            depends=[f"{NATIVE}/{name}.h" for name in PARTS],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             # A fused multiply-add would make results depend on the processor.
-            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-Wall"],
+            extra_compile_args=[
+                "-O3",
+                "-g0",
+                "-std=gnu11",
+                "-ffp-contract=off",
+                "-Wall",
+                "-fvisibility=hidden",
+            ],
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

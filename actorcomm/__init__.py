@@ -3,6 +3,7 @@
 from actorcomm import compression, optim
 from actorcomm.actors import Actor, Child, Ref, Supervisor, run
 from actorcomm.comm.operation import Operation
+from actorcomm.comm.plan import Call, Plan
 from actorcomm.errors import (
     ActorcommError,
     ActorDied,
@@ -27,6 +28,7 @@ __all__ = [
     "ActorDied",
     "ActorcommError",
     "ArrayTrainer",
+    "Call",
     "CallTimeout",
     "Child",
     "Communicator",
@@ -36,6 +38,7 @@ __all__ = [
     "MembershipChanged",
     "Mismatch",
     "Operation",
+    "Plan",
     "Ref",
     "Refuse",
     "StartFailed",

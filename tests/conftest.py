@@ -10,6 +10,7 @@ from tests.jobs import Launcher
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=24, help="rounds of the random kill test")
     parser.addoption("--kill-seed", type=int, default=0, help="its seed")
+    parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
 
 
 @pytest.fixture(autouse=True)

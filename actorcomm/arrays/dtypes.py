@@ -1,8 +1,8 @@
 """Which element types travel, under which names, and which kernel reduces them."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -18,11 +18,25 @@ _NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("longdouble", "float16", "float32", "float64", "clongdouble", "complex64", "complex128"),
 )
-BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _NAMES}
-BY_NAME["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
-
-_NAME_OF = {dtype: name for name, dtype in BY_NAME.items()}
+NAMES = (*_NAMES, "bfloat16")
+_NAME_OF = {np.dtype(name): name for name in _NAMES}
+BYTE = np.dtype(np.uint8)
 _KERNEL_NUMBER = {name: number for number, name in enumerate(KERNELS)}
+
+
+@functools.cache
+def by_name(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # It takes longer to load than all else together.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    require_choice("a dtype", name, _NAMES)
+    dtype: DType = np.dtype(name)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def native(dtype: DType) -> DType:
@@ -30,7 +44,7 @@ def native(dtype: DType) -> DType:
 
 
 def name_of(dtype: DType) -> str:
-    name = _NAME_OF.get(native(dtype))
+    name = "bfloat16" if is_bfloat16(dtype) else _NAME_OF.get(native(dtype))
     if name is None:
         raise InvalidArgument(
             f"arrays of dtype {dtype} are not supported. Convert with astype() to a bool, "
@@ -40,17 +54,21 @@ def name_of(dtype: DType) -> str:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BY_NAME["bfloat16"]
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def working_float(*dtypes: DType) -> DType:
     """The type to do arithmetic in: float32, or float64 if any of these needs it."""
-    return BY_NAME["float64" if any(dtype.itemsize > 4 for dtype in dtypes) else "float32"]
+    return by_name("float64" if any(dtype.itemsize > 4 for dtype in dtypes) else "float32")
 
 
 def result_dtype(op: str, dtype: DType) -> DType:
     """As in numpy, the mean of integers is a float64. Everything else keeps its type."""
-    return BY_NAME["float64"] if op == "mean" and dtype.kind in "biu" else native(dtype)
+    return by_name("float64") if op == "mean" and dtype.kind in "biu" else native(dtype)
 
 
 def kernel_for(op: str, dtype: DType) -> int:

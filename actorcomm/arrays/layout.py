@@ -1,24 +1,45 @@
 """Checks the caller's arrays, and gives the kernels the dense form that they need."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from actorcomm.arrays import foreign
 from actorcomm.arrays.dtypes import Array, DType, name_of, native
 from actorcomm.errors import InvalidArgument
 
 
 def as_array(value: object, what: str) -> Array:
-    """View an array or a number as a plain numpy array of a supported dtype."""
-    is_array = isinstance(value, np.ndarray) and not _is_masked(value)
-    if not (is_array or isinstance(value, np.generic | int | float | complex)):
+    """View an array of any library, or a number, as a plain numpy array of a supported dtype."""
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        array = None if isinstance(value, np.ndarray) and _is_masked(value) else np.asarray(value)
+    else:
+        array = foreign.view(value, what)
+    if array is None:
         raise InvalidArgument(
-            f"{what} must be a numpy array or a number; got {type(value).__name__}. "
+            f"{what} must be an array, a tensor or a number; got {type(value).__name__}. "
             "Convert it with numpy.asarray()."
         )
-    array = np.asarray(value)
     name_of(array.dtype)
     return array
+
+
+def kind_of(x: object, scalars: bool = True) -> Callable[[Array], Any] | None:
+    """What turns a result into the kind of thing that `x` is, unless an array will do."""
+    if scalars and isinstance(x, np.generic):
+        return _numpy_scalar
+    if scalars and isinstance(x, int | float | complex):
+        return np.ndarray.item
+    return foreign.as_tensor if foreign.is_tensor(x) else None
+
+
+def _numpy_scalar(result: Array) -> Any:
+    return result[()]
+
+
+def as_bytes(dense_array: Array) -> Array:
+    return dense_array.reshape(-1).view(np.uint8)
 
 
 def _is_masked(array: Array) -> bool:
@@ -35,10 +56,14 @@ def dense(array: Array, dtype: DType | None = None) -> Array:
     return np.array(array, wanted, order="C")
 
 
-def check_out(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
-    """Refuse an `out=` that cannot take a result of this shape and dtype."""
+def check_out(given: Any, shape: tuple[int, ...], dtype: DType, what: str = "out") -> Array:
+    """View an `out=` as an array, or refuse one that cannot take such a result."""
+    is_numpys = isinstance(given, np.ndarray | np.generic)
+    out = given if is_numpys else foreign.view(given, what)
     if not isinstance(out, np.ndarray) or _is_masked(out):
-        problem = f"got {type(out).__name__}"
+        problem = f"got {type(given).__name__}"
+    elif foreign.is_lazy(given):
+        problem = "this one is a lazy conjugate or negation"
     elif out.shape != shape or native(out.dtype) != dtype:
         problem = f"got shape {out.shape} and dtype {out.dtype}"
     elif not out.flags.writeable:
@@ -48,5 +73,5 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
     else:
         return out
     raise InvalidArgument(
-        f"out must be a writable numpy array of shape {shape} and dtype {dtype}; {problem}"
+        f"{what} must be a writable array of shape {shape} and dtype {dtype}; {problem}"
     )

@@ -1,100 +1,146 @@
 """Nested dicts, lists and tuples of arrays and plain values, as bytes. Nothing is pickled.
 
-A packed value is an 8-byte length, a msgpack outline of that length, and the arrays' bytes.
-In the outline a container or an array is a list that begins with its tag.
+A packed value is an *outline* in msgpack, and the *data* of its arrays. The outline holds the
+data's length, how many arrays there are, and the value, in which a container or an array is a
+list that begins with its tag.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-from actorcomm.arrays.dtypes import BY_NAME, Array, DType, name_of
+from actorcomm.arrays import foreign
+from actorcomm.arrays.dtypes import Array, DType, by_name, name_of, native
 from actorcomm.arrays.layout import as_array, dense
 from actorcomm.errors import InvalidArgument
 
 MAX_DEPTH = 100
-_LENGTH_BYTES = 8
-_LIST, _TUPLE, _DICT, _ARRAY, _SCALAR, _BIG_INT, _COMPLEX = range(7)
-
-Part = bytes | Array
-Allocator = Callable[[tuple[int, ...], DType], Array]
+ALIGN_BYTES = 64
+NO_DATA: Array = np.empty(0, np.uint8)
+_LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR = range(8)
 
 
-def nbytes_of(part: Part) -> int:
-    return len(part) if isinstance(part, bytes) else part.nbytes
+class Packed(NamedTuple):
+    outline: bytes
+    data: Array  # dense. A lone array is not copied, where several are joined in a new buffer.
 
 
-def pack(value: object, what: str) -> list[Part]:
-    """The pieces to send, one after another. Dense arrays are not copied."""
-    arrays: list[Array] = []
-    outline = msgpack.packb(_outline(value, what, arrays, 0), unicode_errors="surrogatepass")
-    return [len(outline).to_bytes(_LENGTH_BYTES, "little") + outline, *arrays]
+NOTHING = Packed(b"", NO_DATA)
 
 
-def _outline(value: object, path: str, arrays: list[Array], depth: int) -> object:
-    if depth > MAX_DEPTH:
-        raise InvalidArgument(f"{path[:60]}... is nested more than {MAX_DEPTH} deep, or in a cycle")
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+def pack(value: object, what: str) -> Packed:
+    if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
+        return Packed(_array_outline(value.dtype, value.shape, what), value)
+    writer = _Writer()
+    outline = writer.outline(value, what)
+    if len(writer.arrays) <= 1:
+        return Packed(outline, dense(writer.arrays[0][1]) if writer.arrays else NO_DATA)
+    joined = np.zeros(writer.nbytes, NO_DATA.dtype)
+    for at, array in writer.arrays:
+        np.copyto(np.ndarray(array.shape, native(array.dtype), joined, at), array)
+    return Packed(outline, joined)
+
+
+def outline_of(value: object, what: str) -> bytes:
+    """Raises as `pack` does, and copies nothing."""
+    if type(value) is np.ndarray:
+        return _array_outline(value.dtype, value.shape, what)
+    return _Writer().outline(value, what)
+
+
+@lru_cache(4096)
+def _array_outline(dtype: DType, shape: tuple[int, ...], what: str) -> bytes:
+    return _Writer().outline(np.broadcast_to(np.empty((), dtype), shape), what)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.arrays: list[tuple[int, Array]] = []
+        self.nbytes = 0
+
+    def outline(self, value: object, what: str) -> bytes:
+        node = self._node(value, what, 0)
+        top = [self.nbytes, len(self.arrays), node]
         try:
-            array = dense(as_array(value, "it"))
+            outline: bytes = msgpack.packb(top, unicode_errors="surrogatepass")
+        except ValueError as error:
+            raise InvalidArgument(f"{what}: {error}; send 4 GiB or more as an array") from None
+        return outline
+
+    def _node(self, value: object, path: str, depth: int) -> object:
+        if depth > MAX_DEPTH:
+            raise InvalidArgument(
+                f"{path[:60]}... is nested more than {MAX_DEPTH} deep, or in a cycle"
+            )
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+            return self._array(value, _ARRAY if isinstance(value, np.ndarray) else _SCALAR, path)
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+            return [_BIG_INT, hex(value)]  # A random generator's state has these.
+        if value is None or isinstance(value, int | float | str | bytes):
+            return value
+        if isinstance(value, complex):
+            return [_COMPLEX, value.real, value.imag]
+        if isinstance(value, list | tuple):
+            items = (self._node(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value))
+            return [_LIST if isinstance(value, list) else _TUPLE, *items]
+        if isinstance(value, dict):
+            node: list[object] = [_DICT]
+            for key, item in value.items():
+                node.append(self._node(key, f"a key of {path}", depth + 1))
+                node.append(self._node(item, f"{path}[{key!r}]", depth + 1))
+            return node
+        if (array := foreign.view(value, path)) is not None:
+            return self._array(array, _TENSOR if foreign.is_tensor(value) else _ARRAY, path)
+        raise InvalidArgument(
+            f"{path} is a {type(value).__name__}, which cannot be sent. Use dicts, lists and "
+            "tuples of arrays, tensors, numbers, strings, bytes and None."
+        )
+
+    def _array(self, value: object, tag: int, path: str) -> list[object]:
+        try:
+            array = as_array(value, "it")
         except InvalidArgument as error:
             raise InvalidArgument(f"{path}: {error}") from None
-        arrays.append(array)
-        return [
-            _ARRAY if isinstance(value, np.ndarray) else _SCALAR,
-            name_of(array.dtype),
-            array.shape,
-        ]
-    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
-        return [_BIG_INT, hex(value)]  # A random generator's state has these.
-    if value is None or isinstance(value, int | float | str | bytes):
-        return value
-    if isinstance(value, complex):
-        return [_COMPLEX, value.real, value.imag]
-    if isinstance(value, list | tuple):
-        items = (_outline(item, f"{path}[{i}]", arrays, depth + 1) for i, item in enumerate(value))
-        return [_LIST if isinstance(value, list) else _TUPLE, *items]
-    if isinstance(value, dict):
-        outline: list[object] = [_DICT]
-        for key, item in value.items():
-            outline.append(_outline(key, f"a key of {path}", arrays, depth + 1))
-            outline.append(_outline(item, f"{path}[{key!r}]", arrays, depth + 1))
-        return outline
-    raise InvalidArgument(
-        f"{path} is a {type(value).__name__}, which cannot be sent. Use dicts, lists and tuples "
-        "of numpy arrays, numbers, strings, bytes and None."
-    )
+        at = -(-self.nbytes // ALIGN_BYTES) * ALIGN_BYTES
+        self.arrays.append((at, array))
+        self.nbytes = at + array.nbytes
+        return [tag, name_of(array.dtype), array.shape, at]
 
 
-def unpack(data: memoryview, empty: Allocator = np.empty) -> Any:
-    """Rebuild a value. Its arrays are private copies, allocated by `empty`."""
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    outline = msgpack.unpackb(data[_LENGTH_BYTES:end], unicode_errors="surrogatepass")
-    return _Builder(np.frombuffer(data, np.uint8)[end:], empty).build(outline)
+class Reader(NamedTuple):
+    """What an outline says."""
+
+    nbytes: int
+    is_joined: bool  # The sender's data is a buffer of its own, and not the caller's array.
+    array: tuple[DType, tuple[int, ...]] | None  # if the value is one array and nothing else
+    read: Callable[[Array, int], Any]  # makes the value, of views into that buffer from there on
 
 
-@dataclass
-class _Builder:
-    unread: Array
-    empty: Allocator
+def reader(outline: bytes) -> Reader:
+    nbytes, count, node = msgpack.unpackb(outline, unicode_errors="surrogatepass")
+    if not isinstance(node, list) or node[0] not in (_ARRAY, _TENSOR):
+        return Reader(nbytes, count > 1, None, partial(_build, node))
+    dtype, shape = by_name(node[1]), tuple(node[2])
+    view: Any = np.ndarray
+    read = partial(view, shape, dtype) if node[0] == _ARRAY else partial(_build, node)
+    return Reader(nbytes, False, (dtype, shape), read)
 
-    def build(self, node: Any) -> Any:
-        if not isinstance(node, list):
-            return node
-        tag, *rest = node
-        if tag in (_ARRAY, _SCALAR):
-            array = self.empty(tuple(rest[1]), BY_NAME[rest[0]])
-            array.reshape(-1).view(np.uint8)[:] = self.unread[: array.nbytes]
-            self.unread = self.unread[array.nbytes :]
-            return array if tag == _ARRAY else array[()]
-        if tag == _BIG_INT:
-            return int(rest[0], 16)
-        if tag == _COMPLEX:
-            return complex(*rest)
-        items = [self.build(item) for item in rest]
-        if tag == _DICT:
-            return dict(zip(items[::2], items[1::2], strict=True))
-        return items if tag == _LIST else tuple(items)
+
+def _build(node: Any, data: Array, start: int) -> Any:
+    if not isinstance(node, list):
+        return node
+    tag, *rest = node
+    if tag >= _ARRAY:
+        array: Array = np.ndarray(rest[1], by_name(rest[0]), data, start + rest[2])
+        return array if tag == _ARRAY else array[()] if tag == _SCALAR else foreign.as_tensor(array)
+    if tag == _BIG_INT:
+        return int(rest[0], 16)
+    if tag == _COMPLEX:
+        return complex(*rest)
+    items = [_build(item, data, start) for item in rest]
+    if tag == _DICT:
+        return dict(zip(items[::2], items[1::2], strict=True))
+    return items if tag == _LIST else tuple(items)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from actorcomm.actors import Actor, Worker
+from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
 from actorcomm.errors import StateLost
 from actorcomm.protocol.messages import Halt, Install, News, NoHolder, Report, Waiting
@@ -13,55 +14,79 @@ TIDY_INTERVAL_S = 2.5
 
 @dataclass(frozen=True, slots=True)
 class Submitted:
-    """An operation has joined the engine's queue."""
+    """There is work in this channel or post, or without one, perhaps in any."""
+
+    queue: object
 
 
 class CommunicatorActor(Actor[Submitted | News]):
     """A restart loses only mail, and that is safe.
 
-    Operations wait in the engine's queue, which a new actor runs first thing. The heartbeat sends
+    Operations wait in the engine's queues, which a new actor runs first thing. The heartbeat sends
     news again until it is answered, and acting on it twice changes nothing.
     """
 
-    def __init__(self, engine: Engine, worker: Worker) -> None:
-        self._engine, self._worker = engine, worker
-        self._drive_posted = False
+    def __init__(self, engine: Engine, worker: Worker, group_workers: dict[Channel, Worker]):
+        """Each group has a worker of its own, so that none waits behind another."""
+        self._engine, self._worker, self._group_workers = engine, worker, group_workers
+        self._posted: set[Channel] = set()
 
     async def on_start(self) -> None:
-        self._drive()
+        self._drive_all()
         self.spawn(self._tidy())
 
     async def handle(self, message: Submitted | News) -> None:
         engine = self._engine
         match message:
+            case Submitted(Channel() as channel):
+                self._drive(channel)
+            case Submitted(engine.post):
+                engine.post.advance()
             case Submitted():
-                self._drive()
+                self._drive_all()
             case Halt(view):
                 engine.halt()
                 engine.wiring.tell_node(Report(view, await self._worker.run(engine.report)))
             case Install():
                 await self._worker.run(engine.install, message)
-                self._drive()
+                self._drive_all()
             case Waiting(doors):
                 engine.waiting_doors = doors
             case NoHolder():
                 lost = StateLost(
-                    "every rank that held the job's state died before this replacement got it. "
+                    "every rank that held the job's state died before this newcomer got it. "
                     "Start the job again from a checkpoint."
                 )
+                engine.post.close(lost)
                 await self._worker.run(engine.close, lost)
 
-    def _drive(self) -> None:
-        # Without waiting: a drive lasts as long as peers do, and a Halt has to get through.
-        if not self._drive_posted:
-            self._drive_posted = True
-            self._worker.post(self._run_queue)
+    def _drive_all(self) -> None:
+        for channel in self._engine.channels:
+            if channel.newest() is not None:
+                self._drive(channel)
+        self._engine.post.advance()
 
-    def _run_queue(self) -> None:
-        self._drive_posted = False
-        self._engine.drive()
+    def _drive(self, channel: Channel) -> None:
+        # Without waiting: a drive lasts as long as peers do, and a Halt has to get through.
+        if channel not in self._posted:
+            self._posted.add(channel)
+            self._worker_of(channel).post(lambda: self._run_queue(channel))
+
+    def _worker_of(self, channel: Channel) -> Worker:
+        if channel is self._engine.job:
+            return self._worker
+        if channel not in self._group_workers:
+            self._group_workers[channel] = Worker("actorcomm group")
+        return self._group_workers[channel]
+
+    def _run_queue(self, channel: Channel) -> None:
+        self._posted.discard(channel)
+        channel.drive()
 
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(TIDY_INTERVAL_S)
             self._engine.pool.release_idle()
+            for channel in list(self._group_workers):
+                if not channel.is_open and channel.newest() is None:
+                    self._group_workers.pop(channel).stop()

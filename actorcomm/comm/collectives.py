@@ -1,131 +1,178 @@
-"""The collectives: each checks its arguments, and gives the engine its exchanges."""
+"""The collectives that move data without changing it. Each checks its arguments first."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import values
-from actorcomm.arrays.dtypes import OPS, Array, DType, kernel_for, name_of, native, result_dtype
-from actorcomm.arrays.layout import as_array, check_out, dense
-from actorcomm.comm.engine import Engine
-from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Pending, Raised, Steps, mismatch
-from actorcomm.errors import InvalidArgument, require_choice, require_count
-from actorcomm.protocol.messages import View
-from actorcomm.transports.base import Pattern, Publish, fit_text
+from actorcomm.arrays import foreign, values
+from actorcomm.arrays.dtypes import Array, DType
+from actorcomm.arrays.layout import as_array, dense, kind_of
+from actorcomm.arrays.values import NO_DATA, NOTHING
+from actorcomm.comm import exchanges, offers
+from actorcomm.comm.exchanges import CACHED_PATTERNS, describe, fit_text, naming, pattern_of
+from actorcomm.comm.offers import Recipe
+from actorcomm.comm.procedure import Party, Raised, Task
+from actorcomm.errors import InvalidArgument, require_count
+from actorcomm.schedules.pattern import Kind, Pattern
+from actorcomm.schedules.topology import check_algorithm
+from actorcomm.transports.base import Exchange, Move
 
-CACHED_PATTERNS = 4096
-NOTHING: Array = np.empty(0, np.uint8)
-
-
-def describe(dtype: DType, shape: tuple[int, ...]) -> str:
-    return f"{name_of(dtype)} {shape}"
+_A_PLAIN_VALUE = values.outline_of(None, "x")
 
 
-@lru_cache(CACHED_PATTERNS)
-def _reduction(op: str, dtype: DType, shape: tuple[int, ...]) -> Pattern:
-    kernel, result = kernel_for(op, dtype), result_dtype(op, dtype)
-    signature = fit_text(f"all_reduce({describe(dtype, shape)}, {op})")
-    return Pattern(signature, shape, result, math.prod(shape) * result.itemsize, kernel)
+def check_member(what: str, rank: object, members: tuple[int, ...]) -> int:
+    number = rank if type(rank) is int else require_count(what, rank, 0)
+    if number not in members:
+        raise InvalidArgument(f"{what} {number} is not a member; choose one of {members}")
+    return number
 
 
-@lru_cache(CACHED_PATTERNS)
-def _stacking(dtype: DType, shape: tuple[int, ...]) -> Pattern:
-    signature = fit_text(f"all_gather({describe(dtype, shape)})")
-    return Pattern(signature, shape, native(dtype), math.prod(shape) * dtype.itemsize, None)
-
-
-@lru_cache(CACHED_PATTERNS)
-def meeting(signature: str, note: str = "") -> Pattern:
-    """An exchange of nothing but headers."""
-    return Pattern(
-        fit_text(signature), (0,), NOTHING.dtype, 0, kernel_for("max", NOTHING.dtype), note
-    )
-
-
-def all_reduce(engine: Engine, x: Any, op: str, out: Any, strict: bool = False) -> Operation[Any]:
-    # The common cases come first and cost least: at 8 bytes, this function is most of the time.
-    source = x if type(x) is np.ndarray else as_array(x, "x")
-    if type(op) is not str:
-        require_choice("op", op, OPS)
-    pattern = _reduction(op, source.dtype, source.shape)
-    dtype = pattern.dtype
-    if source.dtype is not dtype or not source.flags.carray:
-        source = dense(source, dtype)
-    elif out is source:
-        return engine.combine(pattern, source, source, None, strict)
-    if out is None:
-        finish = None if isinstance(x, np.ndarray) else partial(as_scalar_like, x)
-        return engine.combine(pattern, source, None, finish, strict)
-    is_plain = type(out) is np.ndarray and out.dtype is dtype and out.flags.carray
-    if not is_plain or out.shape != pattern.shape:
-        check_out(out, pattern.shape, dtype)
-    if not is_plain and not (out.flags.carray and out.dtype == dtype):
-        # A dense copy of the input is ours, so it can take the result on its way to `out`.
-        scratch = None if np.may_share_memory(source, x) else source
-        return engine.combine(pattern, source, scratch, partial(copy_into, out), strict)
-    has_view = source.base is not None or out.base is not None
-    if has_view and np.may_share_memory(source, out) and source.ctypes.data != out.ctypes.data:
-        source = source.copy()
-    return engine.combine(pattern, source, out, None, strict)
-
-
-def as_scalar_like(x: object, result: Array) -> Any:
-    return result[()] if isinstance(x, np.generic) else result.item()
-
-
-def copy_into(out: Array, result: Array) -> Array:
-    np.copyto(out, result, casting="unsafe")
-    return out
-
-
-def all_gather(engine: Engine, x: object) -> Operation[Array]:
-    source = dense(as_array(x, "x"))
-    return engine.combine(_stacking(source.dtype, source.shape), source, None)
-
-
-def barrier(engine: Engine) -> Operation[None]:
-    return engine.combine(meeting("barrier()"), NOTHING, NOTHING, lambda _: None)
-
-
-def broadcast(engine: Engine, x: object, root: object) -> Operation[Any]:
-    ranks = tuple(member.rank for member in engine.members)
-    source = require_count("root", root, 0)
-    if source not in ranks:
-        raise _no_member(source, ranks)
-    is_root = source == engine.member.rank
-    parts = values.pack(x, "x") if is_root else ()
-    if isinstance(x, np.ndarray):
-        offered = fit_text(describe(x.dtype, x.shape))
-    else:
-        offered = "" if x is None and not is_root else "a plain value"
-    signature = f"broadcast(root={source})"
-
-    def procedure(view: View) -> Steps:
-        outcome = yield Publish(signature, parts, offered)
-        if source not in view.ranks:  # A sync that was ahead in the queue has dropped it.
-            return Raised(_no_member(source, view.ranks))
-        place = view.ranks.index(source)
-        # A rank that passed None takes what comes. One that passed something must agree.
-        given = [note or outcome.notes[place] for note in outcome.notes]
-        if len(set(given)) > 1:
-            calls = [f"broadcast({what}, root={source})" for what in given]
-            return Raised(mismatch(view.ranks, calls))
-        return values.unpack(outcome.payloads[place], engine.pool.empty)
-
-    return engine.submit(Pending(Operation(signature), procedure, needs=(source,)))
-
-
-def _no_member(root: int, ranks: tuple[int, ...]) -> InvalidArgument:
-    return InvalidArgument(f"root {root} is not a member; choose one of {ranks}")
-
-
-def refuse(engine: Engine, name: str, error: InvalidArgument) -> None:
-    """Take the turn of a call that this rank has refused, so that the others raise as well.
+def refusal(name: str, error: InvalidArgument) -> str:
+    """The signature with which a refused call takes its turn, so that the others raise as well.
 
     Otherwise they would pair their call with this rank's next one.
     """
-    pattern = meeting(f"{name} with a bad argument ({error})")
-    engine.combine(pattern, NOTHING, NOTHING)._seen = True
+    return fit_text(f"{name} with a bad argument ({error})")
+
+
+def outdated(name: str, party: Party) -> Exchange:
+    """For a call whose arguments were right until a sync ahead of it changed the members."""
+    error = InvalidArgument(
+        f"the members became {party.ranks} after {name} was called; wait for sync() first"
+    )
+    return exchanges.fixed(party, refusal(name, error), exchanges.nothing_but(Raised(error)))
+
+
+def dense_input(x: object) -> Array:
+    if type(x) is np.ndarray and x.flags.carray and x.dtype.isnative:
+        return x
+    return dense(as_array(x, "x"))
+
+
+@lru_cache(CACHED_PATTERNS)
+def _stacking(dtype: DType, shape: tuple[int, ...], algorithm: str) -> tuple[str, int]:
+    signature = fit_text(f"all_gather({describe(dtype, shape)}{naming(algorithm)})")
+    return signature, math.prod(shape) * dtype.itemsize
+
+
+@lru_cache(CACHED_PATTERNS)
+def even_gather(nbytes: int, size: int, algorithm: str) -> Pattern:
+    return Pattern(Kind.ALL_GATHER, (nbytes,) * size, algorithm=algorithm)
+
+
+def all_gather(x: object, algorithm: str) -> Task:
+    source = dense_input(x)
+    algorithm = check_algorithm(Kind.ALL_GATHER, algorithm)
+    signature, nbytes = _stacking(source.dtype, source.shape, algorithm)
+    finish = None if source is x else kind_of(x, scalars=False)
+
+    def begin(party: Party) -> Exchange:
+        size = len(party.ranks)
+        target = party.pool.empty((size, *source.shape), source.dtype)
+        move = Move(even_gather(nbytes, size, algorithm), target, (source,), finish)
+        return exchanges.fixed(party, signature, move)
+
+    return Task(signature, begin)
+
+
+def all_gather_list(x: object, algorithm: str) -> Task:
+    signature = f"all_gather_list(x{naming(check_algorithm(Kind.ALL_GATHER, algorithm))})"
+    packed = values.pack(x, "x")
+    return Task(signature, lambda party: offers.publish(signature, packed, party, algorithm))
+
+
+def gather(x: object, root: object, members: tuple[int, ...]) -> Task:
+    source, taker = dense_input(x), check_member("root", root, members)
+    signature = fit_text(f"gather({describe(source.dtype, source.shape)}, root={taker})")
+
+    def begin(party: Party) -> Exchange:
+        if taker not in party.ranks:
+            return outdated("gather", party)
+        size, nbytes, is_root = len(party.ranks), source.nbytes, party.ranks[party.place] == taker
+        sends = tuple([nbytes * (rank == taker) for rank in party.ranks])
+        pattern = pattern_of(
+            Kind.ALL_TO_ALL, (nbytes * is_root,) * size, sends=sends, longest=nbytes
+        )
+        if is_root:
+            target = party.pool.empty((size, *source.shape), source.dtype)
+            move = Move(pattern, target, [source] * size, kind_of(x, scalars=False))
+        else:
+            move = Move(pattern, NO_DATA, [source] * size, lambda _: None)
+        return exchanges.fixed(party, signature, move)
+
+    return Task(signature, begin, (taker,))
+
+
+def broadcast(x: Any, root: object, algorithm: str, rank: int, members: tuple[int, ...]) -> Task:
+    giver = check_member("root", root, members)
+    signature = f"broadcast(root={giver}{naming(check_algorithm(Kind.ALL_GATHER, algorithm))})"
+    if rank == giver:
+        outline, data = values.pack(x, "x")
+    elif x is None:
+        outline, data = NOTHING
+    else:
+        is_array = isinstance(x, np.ndarray) or foreign.is_tensor(x)
+        outline, data = values.outline_of(x, "x") if is_array else _A_PLAIN_VALUE, NO_DATA
+
+    def begin(party: Party) -> Exchange:
+        if giver not in party.ranks:
+            return outdated("broadcast", party)
+        cook = partial(_broadcasting, giver, algorithm)
+        return offers.offer(signature, outline, (data,), cook, party)
+
+    return Task(signature, begin, (giver,))
+
+
+def _broadcasting(
+    giver: int, algorithm: str, party: Party, outlines: Sequence[bytes]
+) -> Recipe | Raised:
+    place = party.ranks.index(giver)
+    readers = {outline: values.reader(outline) for outline in set(outlines) if outline}
+    # A rank that passed None takes what comes. One that passed something must agree.
+    given = [readers[outline or outlines[place]] for outline in outlines]
+    if len({reader.array for reader in given}) > 1:
+        what = ["a plain value" if each.array is None else describe(*each.array) for each in given]
+        return exchanges.mismatch(party.ranks, [f"broadcast({x}, root={giver})" for x in what])
+    offered = [offers.reader_of(b"")] * len(outlines)
+    offered[place] = given[party.place] if given[place].array else given[place]
+    return offers.spreading(party, offered, algorithm, place)
+
+
+def scatter(parts: object, root: object, rank: int, members: tuple[int, ...]) -> Task:
+    giver = check_member("root", root, members)
+    signature = f"scatter(root={giver})"
+    packed = _packed_parts(parts, members) if rank == giver else [NOTHING] * len(members)
+
+    def begin(party: Party) -> Exchange:
+        by_rank = dict(zip(members, packed, strict=True))
+        if giver not in party.ranks or not by_rank.keys() >= set(party.ranks):
+            return outdated("scatter", party)
+        remaining = [by_rank[taker] for taker in party.ranks]
+        return offers.deal(signature, remaining, party.ranks.index(giver), party)
+
+    return Task(signature, begin, (giver,))
+
+
+def all_to_all(parts: object, members: tuple[int, ...]) -> Task:
+    packed = _packed_parts(parts, members)
+
+    def begin(party: Party) -> Exchange:
+        if party.ranks != members:
+            return outdated("all_to_all", party)
+        return offers.deal("all_to_all()", packed, None, party)
+
+    return Task("all_to_all()", begin, None)
+
+
+def _packed_parts(parts: Any, members: tuple[int, ...]) -> list[values.Packed]:
+    is_array = (isinstance(parts, np.ndarray) or foreign.is_tensor(parts)) and parts.ndim > 0
+    if not (is_array or isinstance(parts, list | tuple)):
+        got = type(parts).__name__
+    elif len(parts) != len(members):
+        got = str(len(parts))
+    else:
+        return [values.pack(part, "a part") for part in parts]
+    raise InvalidArgument(f"parts must be a list of {len(members)}, one for each member; got {got}")

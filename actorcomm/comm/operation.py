@@ -17,13 +17,28 @@ class Operation(Generic[T]):
 
     Its inputs and `out` belong to it until it is done. Cancelling a wait, or Ctrl-C, abandons
     only the wait. Once it is done, `contributors` holds the ranks whose data is in the result,
-    and `bytes_sent` the payload that this rank gave to others; after an error, () and 0.
+    `bytes_sent` the payload that this rank gave to others, and `algorithm` the one that ran.
+    After an error they are (), 0 and "".
     """
 
-    __slots__ = ("_error", "_name", "_seen", "_value", "_wakers", "bytes_sent", "contributors")
+    __slots__ = (
+        "_error",
+        "_name",
+        "_seen",
+        "_value",
+        "_wakers",
+        "algorithm",
+        "bytes_sent",
+        "contributors",
+    )
 
     def __init__(
-        self, name: str, value: Any = None, contributors: tuple[int, ...] = (), bytes_sent: int = 0
+        self,
+        name: str,
+        value: Any = None,
+        contributors: tuple[int, ...] = (),
+        bytes_sent: int = 0,
+        algorithm: str = "",
     ) -> None:
         """With contributors, the operation is done from the start."""
         self._seen = False
@@ -33,6 +48,7 @@ class Operation(Generic[T]):
         self._wakers: list[Callable[[], object]] | None = None if contributors else []
         self.contributors = contributors
         self.bytes_sent = bytes_sent
+        self.algorithm = algorithm
 
     def done(self) -> bool:
         return self._wakers is None
@@ -95,3 +111,42 @@ class Operation(Generic[T]):
         wakers, self._wakers = self._wakers, None
         for wake in wakers or ():
             wake()
+
+
+class Receipt(Operation[T]):
+    """A `recv`. Once it is done, `source` is the sender's rank.
+
+    Cancelling its wait, or Ctrl-C, withdraws it, and its message waits for the next one.
+    """
+
+    __slots__ = ("_withdraw", "source")
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.source: int | None = None
+        self._withdraw: Callable[[], object] | None = None
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self._seen = True
+        try:
+            yield from self._until_done().__await__()
+        except BaseException:
+            self._give_up()
+            raise
+        return self.wait()
+
+    def wait(self) -> T:
+        self._seen = True
+        try:
+            if self._wakers is not None:
+                self._block()
+        except BaseException:
+            self._give_up()
+            raise
+        self._withdraw = None
+        return super().wait()
+
+    def _give_up(self) -> None:
+        withdraw, self._withdraw = self._withdraw, None
+        if withdraw is not None:
+            withdraw()

@@ -1,20 +1,35 @@
-"""An operation as the engine runs it: a generator that asks for one exchange after another.
+"""An operation as a channel runs it: a generator that asks for one exchange after another.
 
-A view change drops the generator, and the engine starts another in the new view. So a procedure
-may change nothing outside itself until its last exchange has committed.
+Each exchange is answered with what its move's `finish` makes of the target. A view change drops
+the generator, and the channel starts another in the new view. So a procedure may change nothing
+outside itself until its last exchange has committed.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.dtypes import Array, DType
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.comm.operation import Operation
-from actorcomm.errors import Mismatch, name_ranks
 from actorcomm.protocol.messages import View
-from actorcomm.transports.base import Combine, Exchange, Outcome, Pattern
+from actorcomm.schedules.pattern import Pattern
+from actorcomm.schedules.planner import Planner
+from actorcomm.transports.base import Exchange
+
+
+@dataclass(slots=True, eq=False)
+class Party:
+    """Those who take part in a group's operations in one view, in the group's order."""
+
+    view: View
+    ranks: tuple[int, ...]
+    place: int
+    planner: Planner
+    pool: BufferPool
+    is_local: bool = False  # whether all share one memory
+    guesses: dict[tuple[str, bytes], Any] = field(default_factory=dict)  # see `offers`
+    last_seconds: tuple[float, float] = (0.0, 0.0)  # this member's, and the slowest one's
 
 
 class Admission(NamedTuple):
@@ -24,54 +39,63 @@ class Admission(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """What a procedure returns when it raises, as it does on all members or on none.
+    """What a procedure or a `finish` returns to raise, as it does on all members or on none.
 
-    An exception that escapes from a procedure is this rank's alone, and takes it out of the job.
+    An exception that escapes from either is this rank's alone, and takes it out of the job.
     """
 
     error: Exception
 
 
-Steps = Generator[Exchange | Admission, Outcome, Any]
-Procedure = Callable[[View], Steps]
+Steps = Generator[Exchange | Admission, Any, Any]
+Procedure = Callable[[Party], Steps]
 Finish = Callable[[Array], Any]
+Needs = Sequence[int] | None  # the ranks without which an operation has no meaning; None for all
+
+
+class Task(NamedTuple):
+    """An operation of one exchange, whose `finish` may return one more."""
+
+    name: str
+    begin: Callable[[Party], Exchange]
+    needs: Needs = ()
+
+    def procedure(self, party: Party) -> Steps:
+        value = yield self.begin(party)
+        return (yield value) if isinstance(value, Exchange) else value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reduction:
+    """All that a kind of all-reduce has in common from call to call, and from view to view."""
+
+    signature: str
+    header: bytes
+    pattern: Pattern
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+class Summand(NamedTuple):
+    """One call of it."""
+
+    reduction: Reduction
+    source: Array
+    target: Array | None  # None for a new array
+    finish: Finish | None
 
 
 @dataclass(slots=True, eq=False)
 class Pending:
-    """An operation in the queue."""
+    """An operation in a channel's queue."""
 
     operation: Operation[Any]
     procedure: Procedure
-    needs: Sequence[int] | None = ()  # the ranks without which it has no meaning; None for all
+    needs: Needs = ()
     is_sync: bool = False
+    summand: Summand | None = None  # if it is a plain all-reduce, which may be fused with others
+    epoch: int = 0  # how many syncs this rank had queued before it
     steps: Steps | None = None
     request: Exchange | Admission | None = None
     bytes_sent: int = 0
-
-
-def combine(
-    pool: BufferPool,
-    pattern: Pattern,
-    source: Array,
-    target: Array | None,
-    finish: Finish | None,
-    view: View,
-) -> Steps:
-    """The procedure of an operation that is one `Combine`."""
-    shape = pattern.result_shape(len(view.members))
-    if target is None or target.shape != shape:
-        target = pool.empty(shape, pattern.dtype)
-    yield Combine(pattern, source, target)
-    return target if finish is None else finish(target)
-
-
-def mismatch(ranks: Sequence[int], calls: Sequence[str]) -> Mismatch:
-    callers = defaultdict(list)
-    for rank, call in zip(ranks, calls, strict=True):
-        callers[call].append(rank)
-    sides = ", but ".join(f"{name_ranks(who)} called {call}" for call, who in callers.items())
-    return Mismatch(
-        f"{sides}. All ranks must make the same calls in the same order. "
-        "Nothing was changed, and the job can go on."
-    )
+    algorithm: str = ""

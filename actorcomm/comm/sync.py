@@ -5,23 +5,26 @@ the door of its first sync and is let in only there, so that it always gets the 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import msgpack
 
 from actorcomm.arrays import values
-from actorcomm.comm.collectives import NOTHING, meeting
+from actorcomm.arrays.values import NO_DATA
+from actorcomm.comm import exchanges, offers
 from actorcomm.comm.engine import Engine
+from actorcomm.comm.exchanges import fit_text
 from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Admission, Pending, Raised, Steps
+from actorcomm.comm.procedure import Admission, Party, Pending, Raised, Steps, Task
 from actorcomm.errors import InvalidArgument, StateLost, name_ranks
 from actorcomm.protocol.handover import Shard, Status, choose_donors
 from actorcomm.protocol.messages import Knock, Stateful, View
-from actorcomm.transports.base import Combine, Publish, fit_text
+from actorcomm.transports.base import Move
 
-_HAS_NEWS = "!"
+_HAS_NEWS = b"!"
 _NOT_ADMITTED = (
-    "this process replaces a lost rank, so its first operation must be sync(), or a trainer's "
+    "this process has joined late, so its first operation must be sync(), or a trainer's "
     "step. Skip the calls that come earlier `if comm.joined_late`."
 )
 
@@ -50,9 +53,9 @@ class Custody:
             self.must_knock, self.out_of_step = False, None
             self.engine.wiring.tell_node(Knock(sync.door))
         if sync.has_news():
-            return self.engine.submit(sync.pending())
-        quiet = meeting(sync.door)
-        return self.engine.combine(quiet, NOTHING, NOTHING, lambda _: unchanged, True, sync.pending)
+            return self.engine.job.submit(sync.pending())
+        quiet, job = exchanges.meeting(sync.door), self.engine.job
+        return job.all_reduce(quiet, NO_DATA, NO_DATA, lambda _: unchanged, True, sync.pending)
 
 
 class _Sync:
@@ -78,19 +81,22 @@ class _Sync:
     def pending(self) -> Pending:
         return Pending(Operation(self.door), self._run, is_sync=True)
 
-    def _run(self, view: View) -> Steps:
-        greeting = meeting(self.door, _HAS_NEWS if self.has_news() else "")
-        outcome = yield Combine(greeting, NOTHING, NOTHING)
-        result = self._unchanged
-        if any(outcome.notes):
-            outcome = yield Publish(self.door, [msgpack.packb(self._status())])
-            statuses = [Status(*msgpack.unpackb(data, use_list=False)) for data in outcome.payloads]
+    def _run(self, party: Party) -> Steps:
+        note = _HAS_NEWS if self.has_news() else b""
+        quiet = None if note else exchanges.nothing_but(False)
+        header, result = exchanges.header_of(self.door, note), self._unchanged
+        if (yield exchanges.planned(party, self.door, header, quiet, _any_news)):
+            statuses = [Status(*each) for each in (yield from self._publish(self._status(), party))]
             if any(status.sees_knock for status in statuses):
                 self._sees_knock = False
                 yield Admission(self.door)
-            result = yield from self._hand_over(view, statuses)
-        self._engine.acknowledge(view)
+            result = yield from self._hand_over(party, statuses)
+        self._engine.acknowledge(party.view)
         return result
+
+    def _publish(self, value: object, party: Party) -> Steps:
+        packed = value if isinstance(value, values.Packed) else values.pack(value, "a status")
+        return Task(self.door, partial(offers.publish, self.door, packed)).procedure(party)
 
     def _status(self) -> Status:
         custody = self._custody
@@ -98,29 +104,28 @@ class _Sync:
         used = tuple(custody.used_doors)
         return Status(self._shard, passes_state, holds, custody.newcomer, self._sees_knock, used)
 
-    def _hand_over(self, view: View, statuses: Sequence[Status]) -> Steps:
-        me, donors = view.members.index(self._engine.member), choose_donors(self.door, statuses)
+    def _hand_over(self, party: Party, statuses: Sequence[Status]) -> Steps:
+        me, donors = party.place, choose_donors(self.door, statuses)
         if None in donors:
-            return Raised(_state_lost(view, statuses, donors))
-        # A first sync packs even without a taker, so that a job of one finds bad state too.
+            return Raised(_state_lost(party.view, statuses, donors))
+        # A first sync checks even without a taker, so that a job of one finds bad state too.
         wanted = {donor for donor, status in zip(donors, statuses, strict=True) if not status.holds}
-        parts: Sequence[values.Part] = ()
-        complaint = ""
+        packed, complaint = values.NOTHING, ""
         if me in wanted and self._export is not None:
             try:
-                parts = values.pack(self._export(), "state")
+                if any(donor == me != place for place, donor in enumerate(donors)):
+                    packed = values.pack(self._export(), "state")
+                else:
+                    values.outline_of(self._export(), "state")
             except InvalidArgument as error:
-                complaint = fit_text(f"on rank {self._engine.member.rank}, {error}")
-        has_takers = any(donor == me != place for place, donor in enumerate(donors))
-        outcome = yield Publish(self.door, parts if has_takers else (), complaint)
-        if any(outcome.notes):
-            return Raised(InvalidArgument(next(note for note in outcome.notes if note)))
+                complaint = f"on rank {party.ranks[me]}, {error}"
+        if any(complaints := (yield from self._publish(complaint, party))):
+            return Raised(InvalidArgument(next(filter(None, complaints))))
+        states = yield from self._publish(packed, party)
         self._take_custody(statuses)
         donor = donors[me]
         assert donor is not None
-        if donor == me or not statuses[donor].passes_state:
-            return self._unchanged
-        return values.unpack(outcome.payloads[donor])
+        return states[donor] if donor != me and statuses[donor].passes_state else self._unchanged
 
     def _take_custody(self, statuses: Sequence[Status]) -> None:
         custody = self._custody
@@ -130,6 +135,10 @@ class _Sync:
             custody.used_doors.add(self.door)
             custody.held_doors.add(self.door)
             self._engine.wiring.tell_node(Stateful())
+
+
+def _any_news(notes: tuple[bytes, ...]) -> Move:
+    return exchanges.nothing_but(any(notes))
 
 
 def _state_lost(view: View, statuses: Sequence[Status], donors: Sequence[int | None]) -> StateLost:

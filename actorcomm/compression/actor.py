@@ -64,7 +64,10 @@ class Compressor(Actor[Encode | Decode]):
         encoded, residuals = [], []
         for values, key in message.tensors:
             owed = np.array(values, working_float(values.dtype), order="C").reshape(-1)
-            owed *= message.scale
+            if message.scale:
+                owed *= message.scale
+            else:
+                owed.fill(0)  # What has no weight may well be NaN.
             if key in self._residuals:
                 owed += self._residuals[key]
             encoded.append(message.codec.take(owed))

@@ -8,75 +8,84 @@ import numpy as np
 
 from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array, is_float, name_of, native
-from actorcomm.arrays.layout import as_array, check_out
-from actorcomm.comm.collectives import as_scalar_like, copy_into, describe
-from actorcomm.comm.engine import Engine
+from actorcomm.comm import bundles, offers
+from actorcomm.comm.exchanges import describe, fit_text, naming
 from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Pending, Steps
+from actorcomm.comm.procedure import Party, Pending, Steps, Task
 from actorcomm.compression.actor import Decode, Encode, Feedback, Tensor
-from actorcomm.compression.codec import Codec
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, require_choice
-from actorcomm.protocol.messages import View
-from actorcomm.transports.base import Publish, fit_text
+from actorcomm.schedules.flows import FLOWS
 
 
 class CompressedReducer:
     """`ask` sends a message to the compressor. The communicator's worker waits for the answer."""
 
-    def __init__(self, engine: Engine, ask: Callable[[object], Operation[Any]]) -> None:
-        self._engine, self._ask = engine, ask
-        self._feedback: dict[str | int, Feedback] = {}
+    def __init__(self, ask: Callable[[object], Operation[Any]]) -> None:
+        self._ask = ask
+        self._feedback: dict[tuple[str | int, str], Feedback] = {}
 
-    def all_reduce(self, x: Any, op: str, out: Any, codec: object, key: object) -> Operation[Any]:
-        source, chosen = as_array(x, "x"), as_codec(codec)
+    def all_reduce(
+        self, x: Any, op: str, out: Any, algorithm: str, codec: object, key: object, weight: object
+    ) -> Pending:
+        chosen = as_codec(codec)
         require_choice("with a codec, op", op, ("sum", "mean"))
-        dtype = native(source.dtype)
-        if not is_float(dtype) or dtype.itemsize > 8:
-            raise InvalidArgument(
-                f"a codec needs float16, bfloat16, float32 or float64 values; got {name_of(dtype)}"
-            )
-        if out is not None:
-            check_out(out, source.shape, dtype)
-        feedback = self._feedback_for(key, describe(dtype, source.shape))
-        target = self._engine.pool.empty(source.shape, dtype) if out is None else out
-        is_scalar = out is None and not isinstance(x, np.ndarray)
-        finish = partial(as_scalar_like, x, target) if is_scalar else lambda: target
-        return self.reduce(chosen, op, [Tensor(source, feedback)], [target], finish)
+        require_choice("with a codec, algorithm", algorithm, ("auto", *FLOWS))
+        for leaf in bundles.Bundle(x, "sum").leaves:
+            if not is_float(dtype := native(leaf.array.dtype)) or dtype.itemsize > 8:
+                raise InvalidArgument(
+                    "a codec needs float16, bfloat16, float32 or float64 values; "
+                    f"got {name_of(dtype)}"
+                )
+        bundle, checked = bundles.Bundle(x, op, out), bundles.check_weight(weight, op)
+        tensors = [Tensor(leaf.array, self._feedback_for(key, leaf)) for leaf in bundle.leaves]
+        how = op if checked is None else "weighted mean"
+        what = f"{bundle.description}, {how}, codec={chosen}{naming(algorithm)}"
+        signature = fit_text(f"all_reduce({what})")
 
-    def reduce(
-        self,
-        codec: Codec,
-        op: str,
-        tensors: Sequence[Tensor],
-        targets: Sequence[Array],
-        finish: Callable[[], object],
-        scale: float = 1.0,
-        strict: bool = False,
-    ) -> Operation[Any]:
-        """Reduce several tensors in one exchange, so that all their residuals commit together."""
-        shapes = ", ".join(describe(array.dtype, array.shape) for array, _ in tensors)
-        signature = fit_text(f"all_reduce({shapes}, {op}, codec={codec})")
-
-        def procedure(view: View) -> Steps:
-            encoded, residuals = self._ask(Encode(codec, tensors, scale)).wait()
-            outcome = yield Publish(signature, values.pack(encoded, "the encoding"))
-            contributions = [values.unpack(payload) for payload in outcome.payloads]
-            keys, divisor = [key for _, key in tensors], len(view.members) if op == "mean" else 1
-            totals = self._ask(Decode(codec, keys, residuals, contributions, divisor)).wait()
+        def procedure(party: Party) -> Steps:
+            scale, divisor = 1.0, len(party.ranks) if op == "mean" else 1
+            if checked is not None:
+                scale, divisor = (yield from bundles.share_of(checked, signature, party)), 1
+            encoding = Encode(chosen, tensors, scale)
+            totals = yield from self._reduce(signature, encoding, divisor, algorithm, party)
             with np.errstate(over="ignore"):
-                for target, total in zip(targets, totals, strict=True):
-                    copy_into(target, total.reshape(target.shape))
-            return finish()
+                pairs = zip(totals, bundle.leaves, strict=True)
+                return bundle.deliver(
+                    [total.astype(leaf.dtype, copy=False) for total, leaf in pairs]
+                )
 
-        return self._engine.submit(Pending(Operation(signature), procedure, None if strict else ()))
+        return Pending(Operation(signature), procedure)
 
-    def _feedback_for(self, key: object, description: str) -> Feedback | None:
+    def sum_into(self, targets: Sequence[Array], encoding: Encode) -> Pending:
+        """A step's gradients: they need all members, and all their residuals commit together."""
+        shapes = ", ".join(describe(array.dtype, array.shape) for array, _ in encoding.tensors)
+        signature = fit_text(f"all_reduce({shapes}, sum, codec={encoding.codec})")
+
+        def procedure(party: Party) -> Steps:
+            totals = yield from self._reduce(signature, encoding, 1, "auto", party)
+            for target, total in zip(targets, totals, strict=True):
+                np.copyto(target, total.reshape(target.shape))
+
+        return Pending(Operation(signature), procedure, None)
+
+    def _reduce(
+        self, signature: str, encoding: Encode, divisor: int, algorithm: str, party: Party
+    ) -> Steps:
+        encoded, residuals = self._ask(encoding).wait()
+        packed = values.pack(encoded, "the encoding")
+        task = Task(signature, partial(offers.publish, signature, packed, algorithm=algorithm))
+        contributions = yield from task.procedure(party)
+        keys = [key for _, key in encoding.tensors]
+        return self._ask(Decode(encoding.codec, keys, residuals, contributions, divisor)).wait()
+
+    def _feedback_for(self, key: object, leaf: bundles.Leaf) -> Feedback | None:
         if key is None:
             return None
         if not isinstance(key, str | int):
             raise InvalidArgument(f"key must be a string or an int; got {key!r}")
-        feedback = self._feedback.setdefault(key, Feedback(description))
+        description = describe(leaf.dtype, leaf.array.shape)
+        feedback = self._feedback.setdefault((key, leaf.path), Feedback(description))
         if feedback.description != description:
             raise InvalidArgument(
                 f"key {key!r} holds the error feedback of a {feedback.description} tensor, and "

@@ -1,8 +1,8 @@
 """What `connect()` gives the user."""
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -10,8 +10,13 @@ import numpy.typing as npt
 from actorcomm.actors import Supervisor
 from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array, name_of, native
-from actorcomm.comm import collectives
-from actorcomm.comm.operation import Operation
+from actorcomm.arrays.values import NO_DATA
+from actorcomm.comm import bundles, collectives, exchanges, reductions
+from actorcomm.comm.channel import Channel
+from actorcomm.comm.collectives import check_member
+from actorcomm.comm.operation import Operation, Receipt
+from actorcomm.comm.plan import Call, Draft, Plan
+from actorcomm.comm.procedure import Pending, Task
 from actorcomm.comm.sync import Custody, check_shard
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.reduction import CompressedReducer
@@ -21,47 +26,52 @@ from actorcomm.transports.memory import shared_empty
 
 State = TypeVar("State")
 
+MAX_TAG_CHARACTERS = 200
+
 
 class Communicator:
-    """This rank's part in the job. Every member must make the same calls in the same order.
+    """This rank's part in the job, or in a group. All members make the same calls in one order.
 
     A call starts at once and returns an `Operation`. It commits on all survivors or raises on
     all. A call with a bad argument raises `InvalidArgument` at once, and `Mismatch` on the others.
     """
 
-    def __init__(self, tree: RankTree) -> None:
+    def __init__(self, tree: RankTree, group: tuple[Channel, Custody] | None = None) -> None:
         self._tree, self._engine = tree, tree.engine
-        self._custody = Custody(tree.engine, newcomer=tree.welcome.late)
-        self._compressed = CompressedReducer(tree.engine, lambda m: tree.ask("compressor", m))
+        whole = tree.engine.job, Custody(tree.engine, newcomer=tree.welcome.late)
+        self._channel, self._custody = group or whole
+        self._rank = tree.engine.standing.member.rank
+        self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message))
         self._stateful_syncs = 0
         self._model_numbers = itertools.count(1)
+        self._closed: str | None = None
 
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.members}>"
 
     @property
     def rank(self) -> int:
-        """This rank's number. It never changes, and a replacement takes it over."""
-        return self._engine.member.rank
+        """This rank's number in the job. It never changes, and a replacement takes it over."""
+        return self._rank
 
     @property
     def members(self) -> tuple[int, ...]:
-        """The job's ranks, as of the last `sync`."""
-        return tuple(member.rank for member in self._engine.members)
+        """The ranks, as of the last `sync`."""
+        return self._channel.ranks
 
     @property
     def size(self) -> int:
-        return len(self._engine.members)
+        return len(self._channel.ranks)
 
     @property
     def index(self) -> int:
         """This rank's place in `members`. Shard data by it, since ranks can have gaps."""
-        return self._engine.members.index(self._engine.member)
+        return self._channel.ranks.index(self._rank)
 
     @property
     def leader(self) -> int:
         """The first member."""
-        return self._engine.members[0].rank
+        return self._channel.ranks[0]
 
     @property
     def joined_late(self) -> bool:
@@ -75,42 +85,138 @@ class Communicator:
 
     def all_reduce(
         self,
-        x: Array | complex | np.generic,
+        x: Any,
         op: str = "sum",
         *,
-        out: Array | None = None,
+        out: Any = None,
+        algorithm: str = "auto",
         codec: Codec | str | None = None,
         key: str | int | None = None,
+        weight: float | None = None,
     ) -> Operation[Any]:
         """Combine all members' `x` by sum, mean, prod, min or max. All get the same bytes.
 
-        The result is a new array, or `out`, which may be `x`. With a `codec`, `key` names the
+        `x` is an array, a number, or a list or dict of them. The result is a new one, or `out`,
+        which may be `x`. A mean can give each member a `weight`. With a `codec`, `key` names the
         tensor whose error feedback carries over between calls.
         """
-        if self._custody.out_of_step:
-            raise InvalidArgument(f"all_reduce() cannot start: {self._custody.out_of_step}")
+        if self._custody.out_of_step or self._closed:
+            raise self._refusal("all_reduce")
         try:
-            if codec is None:
-                return collectives.all_reduce(self._engine, x, op, out)
-            return self._compressed.all_reduce(x, op, out, codec, key)
+            if codec is not None:
+                pending = self._compressed.all_reduce(x, op, out, algorithm, codec, key, weight)
+            elif weight is None and (
+                type(x) is np.ndarray or not isinstance(x, bundles.CONTAINERS)
+            ):
+                return reductions.all_reduce(self._channel, x, op, out, algorithm)
+            else:
+                pending = bundles.all_reduce(x, op, out, algorithm, weight)
         except InvalidArgument as error:
-            collectives.refuse(self._engine, "all_reduce", error)
+            self._take_turn("all_reduce", error)
             raise
+        return self._channel.submit(pending)
 
-    def all_gather(self, x: Array | complex | np.generic) -> Operation[Array]:
+    def reduce(
+        self, x: Any, root: int, op: str = "sum", *, algorithm: str = "auto"
+    ) -> Operation[Any]:
+        """Combine all members' `x` for rank `root`. The others get None."""
+        return self._start("reduce", reductions.reduce, x, root, op, algorithm, self._channel.ranks)
+
+    def reduce_scatter(self, x: Any, op: str = "sum", *, algorithm: str = "auto") -> Operation[Any]:
+        """Combine all members' `x`, and give each its `numpy.array_split` share of axis 0."""
+        return self._start("reduce_scatter", reductions.reduce_scatter, x, op, algorithm)
+
+    def all_gather(self, x: Any, *, algorithm: str = "auto") -> Operation[Any]:
         """Stack all members' `x` into one array of shape `(contributors, *x.shape)`."""
-        return self._start("all_gather", collectives.all_gather, self._engine, x)
+        return self._start("all_gather", collectives.all_gather, x, algorithm)
 
-    def broadcast(self, x: object, root: int) -> Operation[Any]:
+    def all_gather_list(self, x: Any, *, algorithm: str = "auto") -> Operation[list[Any]]:
+        """List all members' `x`, which may differ in shape and type."""
+        return self._start("all_gather_list", collectives.all_gather_list, x, algorithm)
+
+    def gather(self, x: Any, root: int) -> Operation[Any]:
+        """Stack all members' `x` for rank `root`. The others get None."""
+        return self._start("gather", collectives.gather, x, root, self._channel.ranks)
+
+    def broadcast(self, x: Any, root: int, *, algorithm: str = "auto") -> Operation[Any]:
         """Give every member a copy of the `x` of rank `root`. The others may pass None.
 
         `x` is an array, a plain value, or dicts, lists and tuples of those.
         """
-        return self._start("broadcast", collectives.broadcast, self._engine, x, root)
+        ranks = self._channel.ranks
+        return self._start(
+            "broadcast", collectives.broadcast, x, root, algorithm, self._rank, ranks
+        )
+
+    def scatter(self, parts: Sequence[Any] | Array | None, root: int) -> Operation[Any]:
+        """Give each member its entry of the `parts` of rank `root`. The others may pass None."""
+        ranks = self._channel.ranks
+        return self._start("scatter", collectives.scatter, parts, root, self._rank, ranks)
+
+    def all_to_all(self, parts: Sequence[Any] | Array) -> Operation[list[Any]]:
+        """Give each member its entry of `parts`, and list what each has given this one."""
+        return self._start("all_to_all", collectives.all_to_all, parts, self._channel.ranks)
 
     def barrier(self) -> Operation[None]:
         """Finish once all members have called it."""
-        return self._start("barrier", collectives.barrier, self._engine)
+        if self._custody.out_of_step or self._closed:
+            raise self._refusal("barrier")
+        barrier = exchanges.meeting("barrier()")
+        return self._channel.all_reduce(barrier, NO_DATA, NO_DATA, lambda _: None)
+
+    def send(self, x: Any, to: int, tag: int | str = 0) -> Operation[None]:
+        """Put a copy of `x` in the inbox of rank `to`. It does not wait for a `recv`."""
+        taker = check_member("to", to, self.members)
+        checked, packed = self._check_tag("send", tag), values.pack(x, "x")
+        return self._engine.post.send(self._channel.group, packed, taker, checked)
+
+    def recv(self, source: int | None = None, tag: int | str = 0) -> Receipt[Any]:
+        """Take the oldest message with this tag from rank `source`, or from any rank."""
+        giver = None if source is None else check_member("source", source, self.members)
+        return self._engine.post.recv(self._channel.group, giver, self._check_tag("recv", tag))
+
+    def plan(self, calls: Mapping[str, Call]) -> Operation[Plan]:
+        """Order and fuse these calls, and predict their times. Print the `Plan`, or run it."""
+
+        def start(pending: Pending) -> Operation[Any]:
+            return self._start("Plan.run", lambda: pending)
+
+        return self._start("plan", lambda: Draft(calls, self.members, start).planning())
+
+    def group(self, ranks: Iterable[int]) -> "Communicator":
+        """A communicator over these ranks of the job, in this order. Only they call it.
+
+        Nothing is sent, so a replacement may call it before its first `sync`.
+        """
+        if not isinstance(ranks, Iterable):
+            raise InvalidArgument(f"ranks must be a list of ranks; got {ranks!r}")
+        chosen = tuple(require_count("each of a group's ranks", rank, 0) for rank in ranks)
+        if len(set(chosen)) < len(chosen) or self._rank not in chosen:
+            raise InvalidArgument(
+                f"a group must list each rank once, and only its members call group(); "
+                f"rank {self._rank} called it with {chosen}"
+            )
+        standing = self._engine.standing
+        known = {*standing.ranks_of(()), *standing.causes}
+        if not self._custody.newcomer and (unknown := sorted(set(chosen) - known)):
+            raise InvalidArgument(
+                f"the job has no rank {unknown[0]}; it has {standing.ranks_of(())}"
+            )
+        return Communicator(self._tree, (self._engine.open_group(chosen), self._custody))
+
+    def close(self) -> None:
+        """End a group, once its pending operations are done. All its members must call it."""
+        if not self._channel.group.ranks:
+            raise InvalidArgument("only a group has close(); to leave the job, leave connect()")
+        if self._closed is None:
+            self._closed = "this group is closed; make another with group()"
+            self._engine.close_group(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def sync(self, state: State | None = None, *, shard: object = None) -> Operation[State]:
         """Mark the boundary between two steps, and return the state to go on with.
@@ -119,6 +225,8 @@ class Communicator:
         member with the same `shard`. The job's first one gives each shard its first member's.
         It never raises `MembershipChanged`, and raises `StateLost` if no holder lives.
         """
+        if self._channel.group.ranks:
+            raise InvalidArgument("sync() is of the whole job; call it on what connect() gave")
         if self._custody.must_knock:
             return self._sync(state, shard)
         return self._start("sync", self._sync, state, shard)
@@ -135,15 +243,36 @@ class Communicator:
         return shared_empty(checked, resolved)
 
     def _start(
-        self, name: str, collective: Callable[..., Operation[Any]], *arguments: object
+        self, name: str, prepare: Callable[..., Task | Pending | Operation[Any]], *arguments: object
     ) -> Operation[Any]:
-        if self._custody.out_of_step:
-            raise InvalidArgument(f"{name}() cannot start: {self._custody.out_of_step}")
+        if self._custody.out_of_step or self._closed:
+            raise self._refusal(name)
         try:
-            return collective(*arguments)
+            work = prepare(*arguments)
         except InvalidArgument as error:
-            collectives.refuse(self._engine, name, error)
+            self._take_turn(name, error)
             raise
+        if isinstance(work, Task):
+            return self._channel.start(work)
+        return self._channel.submit(work) if isinstance(work, Pending) else work
+
+    def _refusal(self, name: str) -> InvalidArgument:
+        return InvalidArgument(
+            f"{name}() cannot start: {self._closed or self._custody.out_of_step}"
+        )
+
+    def _take_turn(self, name: str, error: InvalidArgument) -> None:
+        turn = exchanges.meeting(collectives.refusal(name, error))
+        self._channel.all_reduce(turn, NO_DATA, NO_DATA)._seen = True
+
+    def _check_tag(self, name: str, tag: object) -> int | str:
+        if self._custody.out_of_step or self._closed:
+            raise self._refusal(name)
+        if isinstance(tag, str) and len(tag) <= MAX_TAG_CHARACTERS and tag.isprintable():
+            return str(tag)
+        if isinstance(tag, int | np.integer) and -(1 << 63) <= tag < 1 << 63:
+            return int(tag)
+        raise InvalidArgument(f"tag must be a 64-bit int or a short string; got {tag!r}")
 
     def _sync(self, state: object, shard: object) -> Operation[Any]:
         checked = check_shard(shard)
@@ -152,5 +281,5 @@ class Communicator:
         self._stateful_syncs += 1
         # Bad state should show long before a recovery needs it, without a cost in every step.
         if self._stateful_syncs > 1 and self._stateful_syncs.bit_count() == 1:
-            values.pack(state, "state")
+            values.outline_of(state, "state")
         return self._custody.sync("sync()", lambda: state, checked, state)

@@ -8,11 +8,12 @@ import os
 import sys
 from collections.abc import Iterator
 
-from actorcomm.cluster.environment import find_ticket
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.tree import RankTree, Settings
+from actorcomm.rank.venue import find_venue
+from actorcomm.transports.assembly import TRANSPORTS
 
 SHORTEST_TIMEOUT_S = 0.1
 
@@ -30,11 +31,12 @@ def connect(
 
     After a rank is lost, operations raise `MembershipChanged` until `sync`. With
     `on_failure="shrink"`, those that still have a meaning finish over the survivors instead.
+    Ranks of one node use shared memory and others TCP, unless `transport` is "shm" or "tcp".
     A rank is removed when it is frozen for `failure_timeout` seconds, or keeps an operation
     waiting for `op_timeout` seconds.
     """
     require_choice("on_failure", on_failure, ("raise", "shrink"))
-    require_choice("transport", transport, ("auto", "shm"))
+    require_choice("transport", transport, TRANSPORTS)
     timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
     # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
     limits = [min(require_number(*item, SHORTEST_TIMEOUT_S), 2e6) for item in timeouts.items()]
@@ -93,7 +95,7 @@ class Connection:
     def _begin(self) -> RankTree:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
-        self._tree = RankTree(find_ticket(), self._settings)
+        self._tree = RankTree(find_venue(), self._settings)
         _open.add(self)
         return self._tree
 

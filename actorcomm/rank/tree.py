@@ -5,31 +5,29 @@ import concurrent.futures
 import contextlib
 import os
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
-from actorcomm.cluster.environment import Ticket
 from actorcomm.cluster.heartbeat import Heartbeat, StallClock
-from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.uplink import NodeUplink, Uplink
+from actorcomm.cluster.uplink import Uplink
 from actorcomm.comm.actor import CommunicatorActor, Submitted
-from actorcomm.comm.engine import Engine, Wiring
+from actorcomm.comm.channel import Channel, Wiring
+from actorcomm.comm.engine import Engine
 from actorcomm.comm.operation import Operation
+from actorcomm.comm.standing import Standing
 from actorcomm.compression.actor import Compressor
 from actorcomm.errors import Disconnected, describe_reason
 from actorcomm.optim.actor import Optimizer
-from actorcomm.protocol.messages import Leave, Terms, ToNode, View, Welcome
-from actorcomm.schedules.shared_memory import Seat
-from actorcomm.transports.base import Transport
-from actorcomm.transports.broker import BrokerClient
-from actorcomm.transports.shm import SharedMemoryTransport
+from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
+from actorcomm.rank.venue import Venue
 
 # A restart costs no result, so only a loop of crashes is worth giving up for.
 MAX_RESTARTS_PER_SECOND = 1000
 MAX_CAUSE_CHARACTERS = 500
-_SUBMITTED = Submitted()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +47,8 @@ class RankTree:
     supervisor: Supervisor
     welcome: Welcome
 
-    def __init__(self, ticket: Ticket | None, settings: Settings) -> None:
-        self._ticket, self._settings = ticket, settings
+    def __init__(self, venue: Venue, settings: Settings) -> None:
+        self._venue, self._settings = venue, settings
         self._communicator: Ref[Any] | None = None
         self._leaving = asyncio.Event()
         self._cause: BaseException | None = None
@@ -116,14 +114,17 @@ class RankTree:
     async def _live(self) -> None:
         try:
             async with contextlib.AsyncExitStack() as stack:
-                uplink = Uplink() if self._ticket is None else NodeUplink(self._ticket)
+                uplink = self._venue.open_uplink()
                 stack.callback(uplink.close)
                 settings = self._settings
                 self.welcome = await uplink.join(settings.terms, settings.failure_timeout)
                 workers = {name: Worker(f"actorcomm {name}") for name in _WORKING_ACTORS}
-                for worker in workers.values():
-                    stack.callback(worker.stop)
-                self.supervisor = await stack.enter_async_context(self._build(uplink, workers))
+                stack.callback(_stop_all, workers.values())
+                group_workers: dict[Channel, Worker] = {}
+                stack.callback(_stop_all, group_workers.values())
+                tree = self._build(uplink, workers, group_workers)
+                stack.callback(self.engine.post.close, Disconnected("this rank has left the job"))
+                self.supervisor = await stack.enter_async_context(tree)
                 self._communicator = self.supervisor["communicator"]
                 stack.callback(asyncio.create_task(self._leave_if_given_up()).cancel)
                 self.joined.set_result(None)
@@ -134,20 +135,25 @@ class RankTree:
                 raise
             self.joined.set_exception(error)
 
-    def _build(self, uplink: Uplink, workers: dict[str, Worker]) -> Supervisor:
+    def _build(
+        self, uplink: Uplink, workers: dict[str, Worker], group_workers: dict[Channel, Worker]
+    ) -> Supervisor:
         def tell_node(message: ToNode) -> None:
             self._on_loop(uplink.send, message)
 
-        wiring = Wiring(self._open_transport, self._wake_communicator, tell_node, self.leave)
-        shrink = self._settings.terms.on_failure == "shrink"
-        self.engine = engine = Engine(uplink.member, self.welcome.members, shrink, wiring)
+        terms, session, members = self._settings.terms, self.welcome.session, self.welcome.members
+        open_transport = partial(self._venue.open_transport, session, terms.transport)
+        wiring = Wiring(open_transport, self._wake_communicator, tell_node, self.leave)
+        standing = Standing(uplink.member, members, terms.on_failure == "shrink", tell_node)
+        open_courier = partial(self._venue.open_courier, session, terms.transport)
+        self.engine = engine = Engine(standing, wiring, open_courier, self._settings.op_timeout)
         clock = StallClock(self._settings.op_timeout)
         # These arguments are the supervisor's store: all that must outlive an actor is in them.
         # They hold it weakly, so that a trainer's share goes when the trainer does.
         stores: list[tuple[str, Any, dict[str, Any]]] = [
             ("compressor", Compressor, {"residuals": WeakKeyDictionary()}),
             ("optimizer", Optimizer, {"models": WeakValueDictionary()}),
-            ("communicator", CommunicatorActor, {"engine": engine}),
+            ("communicator", CommunicatorActor, {"engine": engine, "group_workers": group_workers}),
         ]
         children = [
             Child(name, actor, kwargs={**store, "worker": workers[name]})
@@ -157,17 +163,9 @@ class RankTree:
         children.append(Child("heartbeat", Heartbeat, kwargs=watched))
         return Supervisor(children, "one_for_one", MAX_RESTARTS_PER_SECOND, period=1.0)
 
-    def _wake_communicator(self) -> None:
+    def _wake_communicator(self, queue: object) -> None:
         if self._communicator is not None:
-            self._communicator.cast(_SUBMITTED)
-
-    def _open_transport(self, view: View) -> Transport:
-        seat = Seat(view.members.index(self.engine.member), len(view.members))
-        if self._ticket is None:
-            return SharedMemoryTransport(seat, None)
-        token = Keys(self._ticket.secret).broker_token
-        broker = BrokerClient(self._ticket.job, token, self.welcome.session, view.number)
-        return SharedMemoryTransport(seat, broker)
+            self._communicator.cast(Submitted(queue))
 
     async def _leave_if_given_up(self) -> None:
         try:
@@ -179,19 +177,26 @@ class RankTree:
         engine = self.engine
         engine.withdraw()
         progress = await worker.run(engine.report)
-        view = 0 if engine.view is None else engine.view.number
+        standing = engine.standing
+        view = 0 if standing.view is None else standing.view.number
         cause = None if self._cause is None else _describe(self._cause)
         await uplink.leave(
-            Leave(view, progress, engine.last_used_view, cause), self._settings.op_timeout
+            Leave(view, progress, standing.last_used_view, cause), self._settings.op_timeout
         )
         why = "" if cause is None else f" after {cause}"
         closed = Disconnected(
             f"this rank has left the job{why}. Operations need an open connect()."
         )
+        engine.post.close(closed)
         await worker.run(engine.close, closed)
 
 
 _WORKING_ACTORS = ("compressor", "optimizer", "communicator")
+
+
+def _stop_all(workers: Iterable[Worker]) -> None:
+    for worker in workers:
+        worker.stop()
 
 
 def _describe(error: BaseException) -> str:

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+# The regions that a program is run with. The lane supplies the first three. More may follow SOURCE.
+SLOTS, FRONT_CELLS, BACK_CELLS, HEADER, AREA, TARGET, SOURCE = range(7)
+
 
 class Code(IntEnum):
     COPY = 0
@@ -18,7 +21,11 @@ class Code(IntEnum):
     WAIT = 7  # until all other members have signalled that step
     MATCH = 8  # pauses the program unless all members' headers are the same
     PAUSE = 9
-    COMMIT = 10  # after this, no instruction may wait; before it, none may write the target
+    COMMIT = 10  # after this, no instruction may wait; before it, none may write a caller's buffer
+    SEND = 11  # only queues the bytes; a later write to them waits until they have gone
+    RECEIVE = 12  # waits for the next bytes from a member
+    START = 13  # starts the clock
+    HOLD = 14  # notes that this member has its whole result, and writes down the clock
 
 
 class Place(NamedTuple):
@@ -33,9 +40,9 @@ class Place(NamedTuple):
 
 class Instruction(NamedTuple):
     code: Code
-    target: int = 0  # for SIGNAL and WAIT, the step
+    target: int = 0  # for SIGNAL and WAIT, the step; for SEND, the member
     target_at: int = 0
-    source: int = 0  # for REDUCE, the kernel
+    source: int = 0  # for REDUCE, the kernel; for RECEIVE, the member
     source_at: int = 0  # for REDUCE, the number of inputs; for MATCH, the stride of the headers
     nbytes: int = 0
 
@@ -56,6 +63,20 @@ def reduce(
         yield Instruction(code, *target, kernel, len(inputs), nbytes)
         for place in inputs:
             yield Instruction(Code.INPUT, 0, 0, *place)
+
+
+def send(member: int, source: Place, nbytes: int) -> Program:
+    if nbytes:
+        yield Instruction(Code.SEND, member, 0, *source, nbytes)
+
+
+def receive(member: int, target: Place, nbytes: int) -> Program:
+    if nbytes:
+        yield Instruction(Code.RECEIVE, *target, member, 0, nbytes)
+
+
+def commit() -> Program:
+    yield Instruction(Code.COMMIT)
 
 
 def meet(step: int) -> Program:

@@ -1,28 +1,45 @@
 """Collectives among the members of one host. They use three kinds of shared memory.
 
-- A *slot* holds a member's header, and a small payload that all others read. Exchanges use two
-  sets of slots in turn, so a member can post its next header while a slower one reads the last.
-- A *cell* carries a reduction's input from one member to one other. Each pair has two cells and
-  swaps them after every use, so that a member writes to the lines that it has just read. Between
-  cores that share no cache, that is several times faster than taking lines back from the reader.
-- The *area* holds a result that is too large for those. The host has one.
+- A *slot* holds a member's header, and a payload that all others read. Exchanges use two sets of
+  slots in turn, so a member can post its next header while a slower one reads the last.
+- A *cell* carries data from one member to one other. Each pair has two cells and swaps them after
+  every use, so that a member writes to the lines that it has just read. Between cores that share
+  no cache, that is several times faster than taking lines back from the reader.
+- The *area* holds the result of a large all-reduce, whose target may be the caller's own. The host
+  has one. All other targets are private until the commit, and are filled as the data comes.
 
 Every exchange opens with a greeting, in which each member posts its header and sees all others.
 At the commit, all that a member still needs lies in shared memory, so it can finish alone.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from actorcomm.schedules.program import Code, Instruction, Place, Program, copy, meet, reduce
+from actorcomm.schedules.pattern import CLAIM_BYTES, LINE_BYTES, Kind, Pattern
+from actorcomm.schedules.program import (
+    AREA,
+    BACK_CELLS,
+    FRONT_CELLS,
+    HEADER,
+    SLOTS,
+    SOURCE,
+    TARGET,
+    Code,
+    Instruction,
+    Place,
+    Program,
+    commit,
+    copy,
+    meet,
+    reduce,
+)
 
-# The regions that a program is run with. More may follow SOURCE.
-SLOTS, FRONT_CELLS, BACK_CELLS, HEADER, AREA, TARGET, SOURCE = range(7)
-
-LINE_BYTES = 64  # Every element size divides it.
-HEADER_BYTES = 1024
-GREETING_STEP = 1
+LOCATION_BYTES = 16  # Before its header, a member says where peers can read its input, if they can.
+PAYLOAD_AT = 256
+_GREETING_STEP, _OPENING_STEP, _FIRST_STEP = 1, 2, 3
+_SWAP = Instruction(Code.SWAP)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +48,17 @@ class Seat:
 
     index: int
     size: int
-    payload_bytes: int = 256 << 10  # the most that a slot carries
+    payload_bytes: int = 512 << 10  # of a slot, whose halves are used in turn
     window_bytes: int = 1 << 20  # all the cells that one member writes
     piece_bytes: int = 512 << 10  # the most that a member reduces per round
+    relay_bytes: int = 256 << 10  # the most that it passes on per round in other collectives
     repeat_bytes: int = 32 << 10  # extra copying that is cheaper than meeting once more
     stream_area_from_bytes: int = 1 << 20
     stream_target_from_bytes: int = 8 << 20
 
     @property
     def slot_bytes(self) -> int:
-        return HEADER_BYTES + self.payload_bytes
+        return PAYLOAD_AT + self.payload_bytes
 
     @property
     def cell_bytes(self) -> int:
@@ -58,107 +76,168 @@ class Seat:
     def slot(self, member: int) -> Place:
         return Place(SLOTS, member * self.slot_bytes)
 
-    def payload(self, member: int) -> Place:
-        return self.slot(member).plus(HEADER_BYTES)
+    def payload(self, member: int, turn: int) -> Place:
+        return self.slot(member).plus(PAYLOAD_AT + turn % 2 * self.payload_bytes // 2)
 
     def cell(self, writer: int, reader: int) -> Place:
         low, high = sorted((writer, reader))
         pair = high * (high - 1) // 2 + low
         return Place(FRONT_CELLS if writer < reader else BACK_CELLS, pair * self.cell_bytes)
 
-    def fits_slot(self, nbytes: int) -> bool:
-        return nbytes <= self.payload_bytes
-
     def reduces_at_once(self, nbytes: int) -> bool:
         return nbytes <= self.cell_bytes and (self.size - 2) * nbytes <= self.repeat_bytes
 
 
-def greet(seat: Seat, header_bytes: int, opening: Iterable[Instruction], pause: bool) -> Program:
-    """Run `opening`, post the header, and wait for all. Go on only if the headers are equal.
+class Body(NamedTuple):
+    """An exchange without its greeting. `rest` runs once all members have run their `opening`."""
 
-    With `pause`, never go on: the rest depends on what the headers say.
-    """
-    yield from opening
+    opening: Iterable[Instruction]
+    rest: Iterable[Instruction]
+
+
+def greet(seat: Seat, header_bytes: int, body: Body | None) -> Program:
+    """Post the header, and wait for all. Without a body, or if the claims differ, pause."""
+    yield from body.opening if body else ()
     yield from copy(seat.slot(seat.index), Place(HEADER), header_bytes)
-    yield from meet(GREETING_STEP)
-    if pause:
+    yield from meet(_GREETING_STEP)
+    if body is None:
         yield Instruction(Code.PAUSE)
     else:
-        yield Instruction(Code.MATCH, 0, 0, SLOTS, seat.slot_bytes, header_bytes)
+        yield Instruction(Code.MATCH, 0, 0, SLOTS, seat.slot_bytes, LOCATION_BYTES + CLAIM_BYTES)
+        yield from body.rest
 
 
-def commit() -> Program:
-    yield Instruction(Code.COMMIT)
+def after_pause(body: Body, pattern: Pattern) -> Program:
+    yield from body.opening
+    if pattern.longest:
+        yield from meet(_OPENING_STEP)
+    yield from body.rest
 
 
-def area_bytes(seat: Seat, kernel: int | None, nbytes: int) -> int:
-    """How much of the area a reduction needs, or without a kernel, a gather."""
+def area_bytes(seat: Seat, pattern: Pattern) -> int:
+    is_large = pattern.kind is Kind.ALL_REDUCE and not seat.reduces_at_once(pattern.nbytes)
+    return pattern.nbytes if is_large and seat.size > 1 else 0
+
+
+def body(seat: Seat, pattern: Pattern, kernel: int, shared: Mapping[int, Place]) -> Body:
+    """`shared` holds the inputs of a large all-reduce that peers can read in place."""
+    nbytes, stream = pattern.nbytes, pattern.nbytes >= seat.stream_target_from_bytes
     if seat.size == 1:
-        return 0
-    if kernel is None:
-        return 0 if seat.fits_slot(nbytes) else seat.size * nbytes
-    return 0 if seat.reduces_at_once(nbytes) else nbytes
+        own = copy(Place(TARGET), Place(SOURCE), pattern.counts[0] * pattern.keeps_own)
+        return Body((), [*commit(), *own])
+    if area_bytes(seat, pattern):
+        reduction = _reduce_into_area(seat, kernel, nbytes, shared)
+        result = copy(Place(TARGET), Place(AREA), nbytes, stream)
+        return Body((), itertools.chain(reduction, commit(), result))
+    match pattern.kind:
+        case Kind.ALL_REDUCE:
+            whole = [(Place(SOURCE), nbytes)] * seat.size
+            return _reduce_parts(seat, whole, kernel, seat.cell_bytes, False)
+        case Kind.REDUCE_SCATTER:
+            places = [Place(SOURCE, start) for start in pattern.starts]
+            parts = list(zip(places, pattern.counts, strict=True))
+            return _reduce_parts(
+                seat, parts, kernel, min(seat.relay_bytes, seat.cell_bytes), stream
+            )
+        case Kind.ALL_GATHER if seat.size > 2:
+            return _gather_from_slots(seat, pattern, stream)
+        case Kind.ALL_GATHER:
+            own_part = (Place(SOURCE), pattern.counts[seat.index])
+            return _pass_parts(seat, pattern, [own_part] * seat.size, stream)
+        case Kind.ALL_TO_ALL:
+            parts = [(Place(SOURCE + taker), count) for taker, count in enumerate(pattern.sends)]
+            return _pass_parts(seat, pattern, parts, stream)
 
 
-def open_combine(seat: Seat, kernel: int | None, nbytes: int) -> Program:
-    """Send an input that is small enough along with the greeting."""
-    if seat.size == 1 or area_bytes(seat, kernel, nbytes):
-        return
-    if kernel is None:
-        yield from fill_slot(seat, [nbytes])
-    else:
-        for peer in seat.peers:
-            yield from copy(seat.cell(seat.index, peer), Place(SOURCE), nbytes)
+_Part = tuple[Place, int]  # what this member has for another
+_Half = Callable[[int], Program]  # the writing or the reading in a round, by offset
 
 
-def finish_combine(
-    seat: Seat, kernel: int | None, nbytes: int, shared: Mapping[int, Place]
-) -> Program:
-    """All that follows the greeting. `shared` holds the inputs that peers can read in place."""
-    me, in_area = seat.index, area_bytes(seat, kernel, nbytes)
-    if in_area:
-        if kernel is None:
-            yield from fill_area(me * nbytes, [nbytes])
-        else:
-            yield from _reduce_into_area(seat, kernel, nbytes, shared)
+def _in_rounds(longest: int, piece: int, write: _Half, read: _Half) -> Body:
+    """The last round is read after the commit, so no closing barrier is needed."""
+
+    def rest() -> Program:
+        for step, at in enumerate(range(piece, longest, piece), _FIRST_STEP):
+            yield from read(at - piece)
+            yield from write(at)
+            yield from meet(step)
         yield from commit()
-        yield from copy(
-            Place(TARGET), Place(AREA), in_area, in_area >= seat.stream_target_from_bytes
-        )
-        return
-    yield from commit()
-    if seat.size == 1:
-        yield from copy(Place(TARGET), Place(SOURCE), nbytes)
-    elif kernel is None:
-        for member in range(seat.size):
-            yield from copy(Place(TARGET, member * nbytes), seat.payload(member), nbytes)
-    elif nbytes:
-        inputs = [Place(SOURCE) if m == me else seat.cell(m, me) for m in range(seat.size)]
-        yield from reduce(Place(TARGET), inputs, kernel, nbytes)
-        yield Instruction(Code.SWAP)
+        if longest:
+            yield from read((longest - 1) // piece * piece)
+
+    return Body(write(0), rest())
 
 
-def fill_slot(seat: Seat, part_sizes: Sequence[int]) -> Program:
-    yield from _concatenate(seat.payload(seat.index), part_sizes)
+def _length(nbytes: int, at: int, piece: int) -> int:
+    return max(0, min(piece, nbytes - at))
 
 
-def fill_area(at: int, part_sizes: Sequence[int]) -> Program:
-    """Write this member's stretch of the area, and wait until all have written theirs."""
-    yield from _concatenate(Place(AREA, at), part_sizes)
-    yield from meet(GREETING_STEP + 1)
+def _fill_cells(seat: Seat, parts: list[_Part], piece: int) -> _Half:
+    def write(at: int) -> Program:
+        for peer in seat.peers:
+            source, nbytes = parts[peer]
+            yield from copy(
+                seat.cell(seat.index, peer), source.plus(at), _length(nbytes, at, piece)
+            )
+
+    return write
 
 
-def _concatenate(target: Place, part_sizes: Sequence[int]) -> Program:
-    for part, nbytes in enumerate(part_sizes):
-        yield from copy(target, Place(SOURCE + part), nbytes)
-        target = target.plus(nbytes)
+def _reduce_parts(seat: Seat, parts: list[_Part], kernel: int, piece: int, stream: bool) -> Body:
+    me, (own, nbytes) = seat.index, parts[seat.index]
+
+    def read(at: int) -> Program:
+        inputs = [own.plus(at) if m == me else seat.cell(m, me) for m in range(seat.size)]
+        yield from reduce(Place(TARGET, at), inputs, kernel, _length(nbytes, at, piece), stream)
+        yield _SWAP
+
+    longest = max(nbytes for _, nbytes in parts)
+    return _in_rounds(longest, piece, _fill_cells(seat, parts, piece), read)
+
+
+def _copy_blocks(
+    seat: Seat, pattern: Pattern, at: int, piece: int, where: Callable[[int], Place], stream: bool
+) -> Program:
+    """This member's own comes first, while the others' are still on their way into the cache."""
+    for giver in [seat.index] * pattern.keeps_own + seat.peers:
+        target, nbytes = Place(TARGET, pattern.starts[giver] + at), pattern.counts[giver]
+        yield from copy(target, where(giver), _length(nbytes, at, piece), stream)
+
+
+def _pass_parts(seat: Seat, pattern: Pattern, parts: list[_Part], stream: bool) -> Body:
+    me, piece = seat.index, min(seat.relay_bytes, seat.cell_bytes)
+
+    def read(at: int) -> Program:
+        def where(giver: int) -> Place:
+            return parts[me][0].plus(at) if giver == me else seat.cell(giver, me)
+
+        yield from _copy_blocks(seat, pattern, at, piece, where, stream)
+        yield _SWAP
+
+    return _in_rounds(pattern.longest, piece, _fill_cells(seat, parts, piece), read)
+
+
+def _gather_from_slots(seat: Seat, pattern: Pattern, stream: bool) -> Body:
+    me, piece = seat.index, seat.payload_bytes // 2
+
+    def write(at: int) -> Program:
+        nbytes = _length(pattern.counts[me], at, piece)
+        return copy(seat.payload(me, at // piece), Place(SOURCE, at), nbytes)
+
+    def read(at: int) -> Program:
+        def where(giver: int) -> Place:
+            return Place(SOURCE, at) if giver == me else seat.payload(giver, at // piece)
+
+        return _copy_blocks(seat, pattern, at, piece, where, stream)
+
+    return _in_rounds(pattern.longest, piece, write, read)
 
 
 def _reduce_into_area(seat: Seat, kernel: int, nbytes: int, shared: Mapping[int, Place]) -> Program:
     """In each round, every member passes each peer a piece, and reduces the pieces that it gets."""
     me, size = seat.index, seat.size
     most = min(seat.piece_bytes, seat.cell_bytes)
-    steps = itertools.count(GREETING_STEP + 1)
+    steps = itertools.count(_FIRST_STEP)
     for start in range(0, nbytes, most * size):
         piece = min(most, -(-(nbytes - start) // (size * LINE_BYTES)) * LINE_BYTES)
         edges = [min(nbytes, start + member * piece) for member in range(size + 1)]
@@ -172,5 +251,5 @@ def _reduce_into_area(seat: Seat, kernel: int, nbytes: int, shared: Mapping[int,
         inputs = [readable[m].plus(at) if m in readable else seat.cell(m, me) for m in range(size)]
         stream = nbytes >= seat.stream_area_from_bytes
         yield from reduce(Place(AREA, at), inputs, kernel, edges[me + 1] - at, stream)
-        yield Instruction(Code.SWAP)
+        yield _SWAP
     yield from meet(next(steps))

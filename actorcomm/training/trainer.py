@@ -11,9 +11,9 @@ import numpy as np
 
 from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array
-from actorcomm.comm import collectives
+from actorcomm.comm import reductions
 from actorcomm.comm.operation import Operation
-from actorcomm.compression.actor import Feedback, Tensor
+from actorcomm.compression.actor import Encode, Feedback, Tensor
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, MembershipChanged, require_count, require_number
@@ -54,8 +54,10 @@ class ArrayTrainer:
         clip_norm: float | None = None,
         extra: dict[Any, Any] | None = None,
     ) -> None:
-        if not isinstance(comm, Communicator):
-            raise InvalidArgument("comm must come from `with actorcomm.connect() as comm`")
+        if not isinstance(comm, Communicator) or comm._channel.group.ranks:
+            raise InvalidArgument(
+                "comm must come from `with actorcomm.connect() as comm`, and not be a group"
+            )
         if not isinstance(optimizer, Rule):
             raise InvalidArgument(
                 f"optimizer must be one such as actorcomm.optim.AdamW(lr=1e-3); got {optimizer!r}"
@@ -166,7 +168,7 @@ class ArrayTrainer:
 
     def _sync(self, door: str, end: End) -> Waits[None]:
         if self._cursor.position == 0 and self._cursor.step:
-            values.pack(self.extra, "extra")  # It should fail now, and not in a recovery.
+            values.outline_of(self.extra, "extra")  # It should fail now, and not in a recovery.
         state = yield from outcome(
             self._comm._custody.sync(door, partial(self._export, end), None, None)
         )
@@ -220,24 +222,23 @@ class ArrayTrainer:
 
     def _reduce(self) -> Waits[tuple[float, float, tuple[int, ...]]]:
         """Sum over the ranks. Returns the loss, the factor that makes the sums means, and who."""
-        engine, sums = self._comm._engine, self._sums
+        channel, sums = self._comm._channel, self._sums
         sums.seal()
         tally = np.array([sums.loss, sums.weight])
-        tallying = collectives.all_reduce(engine, tally, "sum", tally, strict=True)
+        tallying = reductions.all_reduce(channel, tally, "sum", tally, strict=True)
         yield from outcome(tallying)
         loss, weight = tally.tolist()
         if not weight:
             return np.nan, 0.0, tallying.contributors
         if self._codec is None:
             scale = 1 / weight
-            reduction = collectives.all_reduce(engine, sums.flat, "sum", sums.flat, strict=True)
+            reduction = reductions.all_reduce(channel, sums.flat, "sum", sums.flat, strict=True)
         else:
             # Scaled before encoding, so that residuals mean the same in a short step.
             scale, targets = 1.0, list(sums.by_name.values())
             tensors = [Tensor(total, self._feedback[name]) for name, total in sums.by_name.items()]
-            reduction = self._comm._compressed.reduce(
-                self._codec, "sum", tensors, targets, lambda: None, 1 / weight, strict=True
-            )
+            encoding = Encode(self._codec, tensors, 1 / weight)
+            reduction = channel.submit(self._comm._compressed.sum_into(targets, encoding))
         yield from outcome(reduction)
         return loss / weight, scale, reduction.contributors
 

@@ -1,89 +1,73 @@
 """What every transport does: run one exchange at a time, all or nothing, within one view.
 
-An exchange carries a signature, which must be the same on all members, and a note, which need
-not be. No member ends an exchange before it has seen everybody's, and a disagreement uses up the
-exchange like any other outcome.
+An exchange begins with a header from each member, and none ends it before it has seen them all. If
+their claims are the same, each makes the move that it expected. Otherwise each plans one from the
+headers, so a disagreement uses up the exchange like any other outcome.
 
-A transport writes a target, or returns an outcome, only once the other members can all finish
-without anyone who may die. That moment is its commit.
+A transport writes a caller's buffer, or returns an outcome, only once the other members can all
+finish without anyone who may die. That moment is its commit.
 """
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from actorcomm.arrays.dtypes import Array, DType
-from actorcomm.arrays.values import Part
+from actorcomm.arrays.dtypes import Array
 from actorcomm.protocol.messages import Progress
+from actorcomm.schedules.pattern import CLAIM_BYTES, HEADER_BYTES, Pattern
 
-MAX_TEXT_BYTES = 480  # for a signature, and for a note
-
-
-def fit_text(text: str) -> str:
-    """Shorten a signature or a note to the limit. Texts that differ still do."""
-    data = text.encode(errors="replace")
-    if len(data) > MAX_TEXT_BYTES:
-        digest = hashlib.sha256(data).hexdigest()[:16].encode()
-        data = data[: MAX_TEXT_BYTES - 24] + b"... #" + digest
-    return data.decode(errors="ignore")
+TEXT_AT = CLAIM_BYTES + 1
+MAX_TEXT_BYTES = HEADER_BYTES - TEXT_AT
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Pattern:
-    """An exchange in which all members give the same shape. Plans are cached by its identity."""
-
-    signature: str
-    shape: tuple[int, ...]
-    dtype: DType
-    nbytes: int
-    kernel: int | None  # None stacks the members' arrays, where a kernel reduces them
-    note: str = ""
-
-    def result_shape(self, size: int) -> tuple[int, ...]:
-        return (size, *self.shape) if self.kernel is None else self.shape
+def make_header(claim: bytes, text: bytes) -> bytes:
+    return claim + bytes([len(text)]) + text
 
 
-class Combine(NamedTuple):
-    """Reduce or stack every `source` into `target`. Both are dense, and the same or apart."""
+class Move(NamedTuple):
+    """The data of an exchange. Arrays are dense; a source is the target itself or apart from it."""
 
     pattern: Pattern
-    source: Array
     target: Array
+    sources: Sequence[Array]  # one, or in an all-to-all one for each member
+    finish: Callable[[Array], Any] | None = None  # for the engine: makes the value from the target
+    private: bool = True  # False if the target of an all-reduce may not change before the commit
 
 
-class Publish(NamedTuple):
-    """Show every member this one's `parts`, of any length, joined into one payload."""
-
-    signature: str
-    parts: Sequence[Part] = ()
-    note: str = ""
-
-
-Exchange = Combine | Publish
+class Exchange(NamedTuple):
+    header: bytes
+    move: Move | None  # Members with the same claim must all have one, or all have none.
+    plan: Callable[[tuple[bytes, ...]], Move]  # gets the text of each member's header
 
 
 class Outcome(NamedTuple):
-    """A committed exchange, with one entry per member. If the signatures differ, nothing moved."""
-
-    signatures: Sequence[str]
-    notes: Sequence[str]
-    payloads: Sequence[memoryview]  # of a `Publish`; valid until the next exchange
+    move: Move
     bytes_sent: int
+    algorithm: str
+    own_s: float = 0.0  # how long the data took; measured only over links
+    slowest_s: float = 0.0  # the same on all members
 
 
 class Transport(Protocol):
-    """One member's end of one view. `halt` and `absent` may be called from any thread."""
+    """One member's end of one group in one view. Any thread may call `halt` and `absent`."""
 
     @property
     def in_progress(self) -> bool:
         """Whether peers have seen the start of an exchange that has not ended here."""
 
-    def attempt(self, pattern: Pattern, source: Array, target: Array) -> bool:
-        """Finish a small exchange in the caller's thread if that takes almost no waiting.
+    @property
+    def is_local(self) -> bool:
+        """Whether an `attempt` can ever succeed."""
 
-        Otherwise return false. If `in_progress`, the same exchange must go to `complete` next.
+    def attempt(self, exchange: Exchange) -> Outcome | None:
+        """Finish a small exchange in the caller's thread, if that takes almost no waiting.
+
+        Otherwise return None. If `in_progress`, its like must go to `complete` next.
         """
+
+    def attempt_all_reduce(
+        self, header: bytes, pattern: Pattern, source: Array, target: Array
+    ) -> bool:
+        """The same, without the objects that would double the time of a tiny all-reduce."""
 
     def complete(self, exchange: Exchange) -> Outcome | None:
         """Run the exchange to its end, or return None once halted."""
@@ -97,4 +81,7 @@ class Transport(Protocol):
         """Commit the halted exchange, which the survivors have found to be complete."""
 
     def absent(self) -> list[int]:
-        """The places, within the view, of the members that this one is waiting for."""
+        """The places of the members that this one may be waiting for."""
+
+    def release(self) -> None:
+        """Let go of what the node keeps for this transport, before its view has ended."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from actorcomm.arrays._native import DONE, FLAG_BYTES, KERNELS, Lane
-from actorcomm.arrays.dtypes import BY_NAME
+from actorcomm.arrays.dtypes import NAMES, by_name
 from actorcomm.schedules.program import Place, copy, encode, reduce
 
 TARGET = 3  # the first region that is not in the segment
@@ -36,7 +36,7 @@ def take_guarded(memory, at, nbytes):
 def native(op, inputs, stream=False, offset=0, over=None):
     """Reduce into fresh memory, or over the input with that number."""
     dtype, nbytes = inputs[0].dtype, inputs[0].nbytes
-    name = next(name for name, known in BY_NAME.items() if known == dtype)
+    name = next(name for name, known in NAMES.items() if known == dtype)
     memory, at = guarded(nbytes, offset)
     target, places = Place(TARGET, at), [Place(TARGET + 1 + i) for i in range(len(inputs))]
     if over is not None:
@@ -71,7 +71,7 @@ def random_inputs(rng, op, dtype, count, length):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_equals_numpy_in_member_order(kernel):
     op, name = kernel.split(":")
-    dtype, rng = BY_NAME[name], np.random.default_rng(0)
+    dtype, rng = by_name(name), np.random.default_rng(0)
     block = BLOCK_BYTES // dtype.itemsize
     lengths = (0, 1, block - 1, block, block + 1, 3 * block + 2)
     for count, length in itertools.product(range(2, 10), lengths):
@@ -97,7 +97,7 @@ def assert_same_bits(got, expected):
 @pytest.mark.parametrize("op", ["sum", "mean", "prod"])
 @pytest.mark.parametrize("name", HALVES)
 def test_every_16_bit_pattern_is_widened_and_rounded_as_numpy_does(name, op):
-    dtype, rng = BY_NAME[name], np.random.default_rng(1)
+    dtype, rng = by_name(name), np.random.default_rng(1)
     bits = np.arange(1 << 16, dtype=np.uint16)
     every = bits.view(dtype)
     # A neighbour gives a tie in a mean. The constants give ties, underflow and overflow.
@@ -111,7 +111,7 @@ def test_every_16_bit_pattern_is_widened_and_rounded_as_numpy_does(name, op):
 @pytest.mark.parametrize("op", ["min", "max"])
 @pytest.mark.parametrize("name", HALVES)
 def test_every_16_bit_pattern_is_ordered_as_numpy_does(name, op):
-    every = np.arange(1 << 16, dtype=np.uint16).view(BY_NAME[name])
+    every = np.arange(1 << 16, dtype=np.uint16).view(by_name(name))
     assert_same_bits(native(op, [every, every]), every)
     inputs = [every, np.roll(every, 12345), np.roll(every, 1)]
     assert_same_bits(native(op, inputs), reference(op, inputs))
@@ -125,7 +125,7 @@ def test_a_float16_mean_neither_overflows_nor_underflows():
 @pytest.mark.parametrize("name", [*HALVES, "float32", "float64", "longdouble"])
 def test_a_nan_wins_from_every_position(name, op):
     for count, holder in [(n, place) for n in (2, 3, 9) for place in range(n)]:
-        inputs = [np.full(201, member, BY_NAME[name]) for member in range(count)]
+        inputs = [np.full(201, member, by_name(name)) for member in range(count)]
         inputs[holder][::2] = np.nan
         result = native(op, inputs).astype(np.float64)
         assert np.isnan(result[::2]).all()
@@ -141,7 +141,7 @@ def test_any_true_byte_counts_and_is_stored_as_one(op, expected):
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if "longdouble" in kernel])
 def test_long_doubles_come_out_as_the_same_bytes_whatever_was_there(kernel):
     op, name = kernel.split(":")
-    inputs = random_inputs(np.random.default_rng(2), op, BY_NAME[name], 3, 21)
+    inputs = random_inputs(np.random.default_rng(2), op, by_name(name), 3, 21)
     assert native(op, inputs).tobytes() == native(op, inputs, stream=True, over=1).tobytes()
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from actorcomm.arrays._native import DONE, FLAG_BYTES, HELD, KERNELS, PAUSED, STALLED, Lane
+from actorcomm.arrays._native import DONE, FLAG_BYTES, KERNELS, PAUSED, STALLED, Lane
 from actorcomm.schedules.program import Code, Instruction, Place, copy, encode, meet, reduce
 
 SLOTS, FRONT, BACK, TARGET, SOURCE = range(5)
@@ -25,7 +25,7 @@ def test_a_program_stalls_until_all_have_signalled_and_goes_on_where_it_stopped(
     assert (third.run_briefly(encode(meet(1)), 1000), first.behind()) == (STALLED, [1])
     assert second.run(encode(meet(1)), 0) == DONE
     assert first.run(program, 0, target, b"b") == DONE
-    assert (target, first.finished, first.position) == (b"a", 1, 0)
+    assert (target, first.finished, first.in_progress) == (b"a", 1, False)
     assert first.run(encode(meet(1)), 0) == STALLED  # The last exchange's signals do not count.
 
 
@@ -44,7 +44,8 @@ def test_a_halted_lane_holds_before_the_commit_until_it_is_allowed():
     [lane], target = lanes(1), bytearray(2)
     program = encode([Instruction(Code.COMMIT), *copy(Place(TARGET), Place(SOURCE), 2)])
     lane.halt()
-    assert (lane.run(program, 0, target, b"ok"), target, lane.finished) == (HELD, b"\0\0", 0)
+    assert (lane.run(program, 0, target, b"ok"), target, lane.finished) == (STALLED, b"\0\0", 0)
+    assert lane.held
     lane.allow_commit()
     assert (lane.run(program, 0, target, b"ok"), target, lane.finished) == (DONE, b"ok", 1)
 
@@ -55,6 +56,14 @@ def test_a_halted_lane_holds_before_the_commit_until_it_is_allowed():
 def test_a_match_pauses_unless_all_headers_are_equal(headers, status):
     match = Instruction(Code.MATCH, 0, 0, TARGET, 3, 2)
     assert lanes(3)[0].run(encode([match]), 0, headers) == status
+
+
+def test_another_program_takes_the_place_of_a_paused_one():
+    [lane], target = lanes(1), bytearray(2)
+    paused = encode([*copy(Place(TARGET), Place(SOURCE), 1), Instruction(Code.PAUSE)])
+    assert [lane.run(paused, 0, target, text) for text in (b"a", b"b")] == [PAUSED, PAUSED]
+    assert lane.run(encode(copy(Place(TARGET, 1), Place(SOURCE), 1)), 0, target, b"c") == DONE
+    assert target == b"ac"
 
 
 def test_slots_alternate_and_a_swap_lasts():

@@ -3,7 +3,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.arrays._native import KERNELS
-from actorcomm.arrays.dtypes import BY_NAME, OPS, kernel_for
+from actorcomm.arrays.dtypes import NAMES, OPS, by_name, kernel_for
 from actorcomm.arrays.layout import as_array, check_out, dense
 
 GRID = np.arange(6.0).reshape(2, 3)
@@ -37,7 +37,7 @@ def test_other_inputs_are_refused(value, complaint):
 
 def test_a_dense_array_is_copied_only_for_another_dtype():
     assert dense(GRID) is GRID
-    np.testing.assert_array_equal(dense(GRID, BY_NAME["int8"]), GRID.astype("i1"), strict=True)
+    np.testing.assert_array_equal(dense(GRID, by_name("int8")), GRID.astype("i1"), strict=True)
 
 
 @pytest.mark.parametrize("array", [GRID.T, GRID[::-1], GRID[:, 1], GRID.astype(">f8"), MISALIGNED])
@@ -72,7 +72,7 @@ def test_an_unfit_out_is_refused(out, problem):
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_dtype_has_a_kernel_unless_the_op_has_no_meaning(op):
-    for name, dtype in BY_NAME.items():
+    for name, dtype in NAMES.items():
         if dtype.kind == "c" and op in ("min", "max"):
             with pytest.raises(ac.InvalidArgument, match="have no order"):
                 kernel_for(op, dtype)

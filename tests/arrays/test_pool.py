@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from actorcomm.arrays import pool as pools
-from actorcomm.arrays.dtypes import BY_NAME
+from actorcomm.arrays.dtypes import by_name
 
 NBYTES = pools.POOLED_FROM_BYTES
 
@@ -16,7 +16,7 @@ def pool():
 
 
 def lease(pool, nbytes=NBYTES):
-    return pool.empty((nbytes,), BY_NAME["uint8"])
+    return pool.empty((nbytes,), by_name("uint8"))
 
 
 def memory_of(array):
@@ -27,8 +27,8 @@ def memory_of(array):
 @pytest.mark.parametrize("name", ["bool", "bfloat16", "float32", "clongdouble"])
 @pytest.mark.parametrize("shape", [(), (3, 0), (5,), (2, NBYTES)])
 def test_an_array_has_the_shape_and_dtype_asked_for(pool, shape, name):
-    array = pool.empty(shape, BY_NAME[name])
-    assert (array.shape, array.dtype) == (shape, BY_NAME[name])
+    array = pool.empty(shape, by_name(name))
+    assert (array.shape, array.dtype) == (shape, by_name(name))
     assert (array.flags.writeable, array.flags.aligned, array.flags.c_contiguous) == (True,) * 3
 
 
@@ -53,7 +53,7 @@ def test_memory_is_reused_only_when_no_view_is_left(pool, view):
     other[:] = 2
     assert np.all(np.asarray(kept) == 1)
     del kept
-    assert memory_of(pool.empty((NBYTES // 4,), BY_NAME["float32"]))() is memory()
+    assert memory_of(pool.empty((NBYTES // 4,), by_name("float32")))() is memory()
 
 
 def test_only_a_block_of_the_same_size_is_reused(pool):

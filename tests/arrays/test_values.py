@@ -6,7 +6,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.arrays import values
-from actorcomm.arrays.dtypes import BY_NAME
+from actorcomm.arrays.dtypes import NAMES, by_name
 
 PLAIN = [
     *(None, True, False, 0, -1, 2**63, 2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 7**5000),
@@ -15,11 +15,12 @@ PLAIN = [
 GRID = np.arange(12).reshape(3, 4)
 
 
-def round_trip(value, **options):
-    parts = values.pack(value, "state")
-    data = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)
-    assert len(data) == sum(map(values.nbytes_of, parts))
-    return values.unpack(memoryview(data), **options)
+def round_trip(value):
+    outline, data = values.pack(value, "state")
+    assert outline == values.outline_of(value, "state")
+    reader = values.reader(outline)
+    assert reader.nbytes == data.nbytes
+    return reader.read(np.frombuffer(bytearray(bytes(64) + data.tobytes()), np.uint8), 64)
 
 
 def assert_same(got, expected):
@@ -44,7 +45,7 @@ def random_value(rng, depth):
     if kind in ("array", "scalar"):
         shape = [rng.randrange(4) for _ in range(rng.randrange(4) if kind == "array" else 0)]
         numbers = np.random.default_rng(rng.getrandbits(32)).uniform(0, 100, shape)
-        array = np.asarray(numbers).astype(rng.choice(list(BY_NAME.values())))
+        array = np.asarray(numbers).astype(rng.choice(list(map(by_name, NAMES))))
         return rng.choice([array, array.T]) if kind == "array" else array[()]
     items = [random_value(rng, depth - 1) for _ in range(rng.randrange(5))]
     if kind == "dict":
@@ -77,18 +78,12 @@ def test_awkward_values_come_back_the_same(value):
     assert_same(round_trip(value), value)
 
 
-def test_a_dense_array_is_packed_without_a_copy_and_unpacked_by_the_allocator():
-    assert values.pack({"w": GRID}, "state")[1] is GRID
-    room = np.zeros_like(GRID)
-    assert round_trip(GRID, empty=lambda shape, dtype: room) is room
-    assert_same(room, GRID)
-
-
-def test_an_unpacked_array_does_not_depend_on_the_buffer():
-    data = bytearray(b"".join(map(bytes, values.pack(GRID, "state"))))
-    result = values.unpack(memoryview(data))
-    data[:] = bytes(len(data))
-    assert_same(result, GRID)
+def test_a_lone_dense_array_is_packed_without_a_copy():
+    for value in (GRID, {"w": GRID}):
+        outline, data = values.pack(value, "state")
+        assert data is GRID
+        assert not values.reader(outline).is_joined
+    assert values.reader(values.pack([GRID, GRID], "state").outline).is_joined
 
 
 @pytest.mark.parametrize(
@@ -100,7 +95,7 @@ def test_an_unpacked_array_does_not_depend_on_the_buffer():
         ({"w": np.array([None])}, "state['w']: arrays of dtype object are not supported"),
         ([np.array(["x"])], "state[0]: arrays of dtype <U1 are not supported"),
         ([np.datetime64(0, "s")], "state[0]: arrays of dtype datetime64[s]"),
-        ([np.ma.array([1], mask=[True])], "state[0]: it must be a numpy array"),
+        ([np.ma.array([1], mask=[True])], "state[0]: it must be an array"),
     ],
 )
 def test_what_cannot_be_sent_is_named_by_its_path(value, complaint):

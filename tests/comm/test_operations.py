@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.comm import engine
+from actorcomm.comm import channel
 from tests.jobs import await_mark, mark, until
 
 LENGTHS = [3, 400_000]  # for the caller's thread, and for the communicator's
@@ -109,7 +109,7 @@ def test_leaving_waits_for_pending_operations(jobs):
 
 
 def past_the_limit(comm):
-    engine.MAX_PENDING = 4
+    channel.MAX_PENDING = 4
     if comm.rank == 0:
         threading.Timer(0.2, mark, ["go"]).start()
     else:

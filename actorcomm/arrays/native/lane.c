@@ -5,6 +5,7 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -22,12 +23,6 @@ static inline void relax(void) {
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static inline uint64_t progress_at(const Lane *lane, int64_t step) {
@@ -105,6 +100,7 @@ static int wait_for_all(Lane *lane, uint64_t progress, int64_t patience_ns) {
 void lane_halt(Lane *lane) {
     atomic_store(&lane->halted, 1);
     for (size_t member = 0; member < lane->size; member++) ring(&lane->flags[member]);
+    if (lane->traffic.links) eventfd_write(lane->traffic.wake_fd, 1);
 }
 
 typedef struct {
@@ -120,10 +116,10 @@ static inline char *locate(Memory memory, int64_t region, int64_t at, int64_t nb
     return found->start + at;
 }
 
-static int copy(Memory memory, const Instruction *step) {
-    char *target = locate(memory, step->target, step->target_at, step->nbytes, 1);
+static int copy(Memory memory, const Instruction *step, char *target) {
     char *source = locate(memory, step->source, step->source_at, step->nbytes, 0);
-    if (!target || !source) return 0;
+    if (!source) return 0;
+    if (target == source) return 1;
     if (step->code == COPY_STREAMING)
         copy_streaming(target, source, (size_t)step->nbytes);
     else
@@ -132,11 +128,10 @@ static int copy(Memory memory, const Instruction *step) {
 }
 
 /* `source` is the kernel and `source_at` the number of INPUT instructions that follow. */
-static int reduce(Memory memory, const Instruction *step, size_t following) {
+static int reduce(Memory memory, const Instruction *step, char *target, size_t following) {
     const char *inputs[MAX_MEMBERS];
     size_t count = (size_t)step->source_at;
-    char *target = locate(memory, step->target, step->target_at, step->nbytes, 1);
-    if (!target || (uint64_t)step->source >= kernel_count) return 0;
+    if ((uint64_t)step->source >= kernel_count) return 0;
     if (count < 2 || count > following || count > MAX_MEMBERS) return 0;
     for (size_t i = 0; i < count; i++) {
         inputs[i] = locate(memory, step[1 + i].source, step[1 + i].source_at, step->nbytes, 0);
@@ -147,7 +142,7 @@ static int reduce(Memory memory, const Instruction *step, size_t following) {
     return 1;
 }
 
-/* Headers lie `source_at` bytes apart in `source`, and each begins with its length. */
+/* Headers lie `source_at` bytes apart in `source`. Their first `nbytes` are compared. */
 static Status match(const Lane *lane, Memory memory, const Instruction *step) {
     int64_t span;
     if (__builtin_mul_overflow(step->source_at, (int64_t)lane->size - 1, &span) ||
@@ -161,6 +156,60 @@ static Status match(const Lane *lane, Memory memory, const Instruction *step) {
     return DONE;
 }
 
+static Link *link_to(const Lane *lane, int64_t member) {
+    return lane->traffic.links && (uint64_t)member < lane->size ? lane->traffic.links[member] : NULL;
+}
+
+/* The instructions that write to `target`. A queued send may still have to read from there. */
+static Status fill(Lane *lane, Memory memory, const Instruction *step, size_t following,
+                   Limits limits) {
+    Traffic *traffic = &lane->traffic;
+    size_t nbytes = (size_t)step->nbytes;
+    char *target = locate(memory, step->target, step->target_at, step->nbytes, 1);
+    if (!target) return INVALID;
+    if (traffic->queued && !traffic_release(traffic, target, nbytes, limits)) return STALLED;
+    switch (step->code) {
+    case RECEIVE: {
+        Link *link = link_to(lane, step->source);
+        if (!link) return INVALID;
+        return traffic_receive(traffic, link, target, nbytes, limits) ? DONE : STALLED;
+    }
+    case HOLD: {
+        int64_t elapsed_ns = now_ns() - lane->started_ns;
+        if (nbytes != sizeof elapsed_ns) return INVALID;
+        memcpy(target, &elapsed_ns, nbytes);
+        lane->held = 1;
+        return DONE;
+    }
+    case REDUCE:
+    case REDUCE_STREAMING:
+        return reduce(memory, step, target, following) ? DONE : INVALID;
+    default:
+        return copy(memory, step, target) ? DONE : INVALID;
+    }
+}
+
+static Status queue_send(Lane *lane, Memory memory, const Instruction *step, size_t following) {
+    Send send = {lane->position, link_to(lane, step->target), NULL, (size_t)step->nbytes, 0};
+    send.start = locate(memory, step->source, step->source_at, step->nbytes, 0);
+    if (!send.link || !send.start) return INVALID;
+    if (!traffic_queue(&lane->traffic, send)) return NO_MEMORY;
+    if (!following || step[1].code != SEND) traffic_push(&lane->traffic);
+    return DONE;
+}
+
+/* Nothing held the regions while the program stood still. */
+static int relocate_sends(Traffic *traffic, Memory memory, const Instruction *program,
+                          size_t length) {
+    for (Send *send = traffic->sends; send < traffic->sends + traffic->queued; send++) {
+        if (send->step >= length) return 0;
+        const Instruction *step = &program[send->step];
+        send->start = locate(memory, step->source, step->source_at, (int64_t)send->nbytes, 0);
+        if (!send->start) return 0;
+    }
+    return 1;
+}
+
 Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *regions,
                 size_t region_count, int64_t patience_ns) {
     Memory memory = {regions, region_count};
@@ -168,16 +217,27 @@ Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *r
     regions[SLOTS] = lane->slots[lane->finished % 2];
     regions[FRONT_CELLS] = lane->cells[0];
     regions[BACK_CELLS] = lane->cells[1];
+    Limits limits = {&lane->halted, patience_ns};
+    if (!relocate_sends(&lane->traffic, memory, program, length)) return INVALID;
+    lane->in_progress = 1;
     for (; lane->position < length; lane->position++) {
         const Instruction *step = &program[lane->position];
+        size_t following = length - lane->position - 1;
+        Status status = DONE;
         switch (step->code) {
         case COPY:
         case COPY_STREAMING:
-            if (!copy(memory, step)) return INVALID;
-            break;
         case REDUCE:
         case REDUCE_STREAMING:
-            if (!reduce(memory, step, length - lane->position - 1)) return INVALID;
+        case RECEIVE:
+        case HOLD:
+            status = fill(lane, memory, step, following, limits);
+            break;
+        case SEND:
+            status = queue_send(lane, memory, step, following);
+            break;
+        case START:
+            lane->started_ns = now_ns();
             break;
         case INPUT:
             break;
@@ -195,21 +255,22 @@ Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *r
         case WAIT:
             if (!wait_for_all(lane, progress_at(lane, step->target), patience_ns)) return STALLED;
             break;
-        case MATCH: {
-            Status status = match(lane, memory, step);
-            if (status != DONE) return status;
+        case MATCH:
+            status = traffic_flush(&lane->traffic, limits) ? match(lane, memory, step) : STALLED;
             break;
-        }
         case PAUSE:
-            return PAUSED;
+            return traffic_flush(&lane->traffic, limits) ? PAUSED : STALLED;
         case COMMIT:
-            if (atomic_load(&lane->halted)) return HELD;
+            if (!traffic_flush(&lane->traffic, limits)) return STALLED;
+            lane->held = 1;
+            if (atomic_load(&lane->halted)) return STALLED;
             break;
         default:
             return INVALID;
         }
+        if (status != DONE) return status;
     }
-    lane->position = 0;
+    lane->position = lane->in_progress = lane->held = 0;
     lane->finished++;
     return DONE;
 }

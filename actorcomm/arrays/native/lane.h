@@ -1,4 +1,4 @@
-/* Runs a schedule over shared memory. actorcomm/schedules/program.py defines the instructions. */
+/* Runs a schedule over shared memory and links. actorcomm/schedules/program.py defines it. */
 #ifndef ACTORCOMM_LANE_H
 #define ACTORCOMM_LANE_H
 
@@ -6,10 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define MAX_MEMBERS 1024
+#include "traffic.h"
+
+#define MAX_MEMBERS 1024 /* that share a segment, or that one member has links to */
 
 enum {
-    COPY, COPY_STREAMING, REDUCE, REDUCE_STREAMING, INPUT, SWAP, SIGNAL, WAIT, MATCH, PAUSE, COMMIT
+    COPY, COPY_STREAMING, REDUCE, REDUCE_STREAMING, INPUT, SWAP, SIGNAL, WAIT, MATCH, PAUSE, COMMIT,
+    SEND, RECEIVE, START, HOLD
 };
 
 /* The regions that lie in the segment. The caller's own follow them. */
@@ -19,7 +22,7 @@ typedef struct {
     int64_t code, target, target_at, source, source_at, nbytes;
 } Instruction;
 
-typedef enum { DONE, STALLED, PAUSED, HELD, INVALID } Status;
+typedef enum { DONE, STALLED, PAUSED, INVALID, NO_MEMORY } Status;
 
 /* One member's flag. Two cache lines, because processors fetch them in pairs. */
 typedef struct {
@@ -46,6 +49,9 @@ typedef struct {
     size_t position;   /* the next instruction; 0 between programs */
     int64_t awake_ns;  /* how long a wait yields before it sleeps */
     int64_t next_move_ns;
+    int64_t started_ns;
+    char in_progress, held; /* of the running exchange */
+    Traffic traffic;
     _Atomic int halted;
 } Lane;
 

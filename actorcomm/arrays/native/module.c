@@ -1,16 +1,25 @@
 /* The Python face of the lane. actorcomm/arrays/_native.pyi documents it. */
 #include <Python.h>
+#include <stdlib.h>
+#include <string.h>
 #include <structmember.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "kernels.h"
 #include "lane.h"
+#include "link_type.h"
 
 #define BUFFERS_ON_STACK 8
+#define LONG_COPY_BYTES (4 << 20)
+#define STREAM_FROM_BYTES (8 << 20)
 
 typedef struct {
     PyObject_HEAD
     Lane lane;
     Py_buffer segment;
+    PyObject *links;  /* a list that keeps the attached ones alive */
+    PyObject *paused; /* the program that stands at a pause */
 } LaneObject;
 
 static PyObject *Lane_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -19,7 +28,7 @@ static PyObject *Lane_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     if (!PyArg_ParseTuple(args, "w*nnnn:Lane", &segment, &index, &size, &slots, &cells))
         return NULL;
     LaneObject *self = NULL;
-    if (index < 0 || index >= size || size > MAX_MEMBERS || slots < 0 || cells < 0 ||
+    if (index < 0 || index >= size || slots < 0 || cells < 0 ||
         (size_t)segment.len != (size_t)size * sizeof(Flag) + 2 * ((size_t)slots + (size_t)cells))
         PyErr_SetString(PyExc_ValueError, "the segment does not have that layout");
     else
@@ -40,9 +49,22 @@ static PyObject *Lane_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 static void Lane_dealloc(LaneObject *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
+    if (self->lane.traffic.links) close(self->lane.traffic.wake_fd);
+    free(self->lane.traffic.links);
+    free(self->lane.traffic.sends);
+    Py_XDECREF(self->links);
+    Py_XDECREF(self->paused);
     PyBuffer_Release(&self->segment);
     PyObject_Free(self);
     Py_DECREF(type);
+}
+
+/* Another program takes the paused one's place in one step, which no Ctrl-C can cut in two. */
+static int end_pause(LaneObject *self, PyObject *program) {
+    int same = PyObject_RichCompareBool(self->paused, program, Py_EQ);
+    if (!same) self->lane.position = 0;
+    Py_CLEAR(self->paused);
+    return same;
 }
 
 /* The arguments are the program, the patience in nanoseconds, and the caller's regions. */
@@ -74,13 +96,16 @@ static PyObject *run(LaneObject *self, PyObject *const *args, Py_ssize_t nargs, 
     }
 
     PyObject *result = NULL;
-    if (acquired == count) {
+    if (acquired == count && (!self->paused || end_pause(self, args[0]) >= 0)) {
         PyThreadState *thread = keep_gil ? NULL : PyEval_SaveThread();
         Status status = lane_run(&self->lane, (const Instruction *)program,
                                  (size_t)program_bytes / sizeof(Instruction), regions,
                                  SEGMENT_REGIONS + count, patience_ns);
         if (thread) PyEval_RestoreThread(thread);
-        if (status == INVALID)
+        if (status == PAUSED) self->paused = Py_NewRef(args[0]);
+        if (status == NO_MEMORY)
+            PyErr_NoMemory();
+        else if (status == INVALID)
             PyErr_Format(PyExc_ValueError, "instruction %zu is invalid", self->lane.position);
         else
             result = PyLong_FromLong(status);
@@ -96,6 +121,28 @@ static PyObject *Lane_run(LaneObject *self, PyObject *const *args, Py_ssize_t na
 
 static PyObject *Lane_run_briefly(LaneObject *self, PyObject *const *args, Py_ssize_t nargs) {
     return run(self, args, nargs, 1);
+}
+
+static PyObject *Lane_attach(LaneObject *self, PyObject *args) {
+    Traffic *traffic = &self->lane.traffic;
+    Py_ssize_t member;
+    PyObject *object;
+    Link *link;
+    if (!PyArg_ParseTuple(args, "nO:attach", &member, &object) || !(link = link_of(object)))
+        return NULL;
+    if ((size_t)member >= self->lane.size) return PyErr_Format(PyExc_ValueError, "no such member");
+    if (!self->links && !(self->links = PyList_New(0))) return NULL;
+    if (PyList_Append(self->links, object) < 0) return NULL;
+    if (!traffic->links) {
+        if ((traffic->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
+            return PyErr_SetFromErrno(PyExc_OSError);
+        if (!(traffic->links = calloc(self->lane.size, sizeof(Link *)))) {
+            close(traffic->wake_fd);
+            return PyErr_NoMemory();
+        }
+    }
+    traffic->links[member] = link;
+    Py_RETURN_NONE;
 }
 
 static PyObject *Lane_halt(LaneObject *self, PyObject *unused) {
@@ -124,6 +171,7 @@ static PyObject *Lane_behind(LaneObject *self, PyObject *unused) {
 static PyMethodDef Lane_methods[] = {
     {"run", (PyCFunction)(void (*)(void))Lane_run, METH_FASTCALL, NULL},
     {"run_briefly", (PyCFunction)(void (*)(void))Lane_run_briefly, METH_FASTCALL, NULL},
+    {"attach", (PyCFunction)Lane_attach, METH_VARARGS, NULL},
     {"halt", (PyCFunction)Lane_halt, METH_NOARGS, NULL},
     {"allow_commit", (PyCFunction)Lane_allow_commit, METH_NOARGS, NULL},
     {"behind", (PyCFunction)Lane_behind, METH_NOARGS, NULL},
@@ -133,7 +181,9 @@ static PyMethodDef Lane_methods[] = {
 static PyMemberDef Lane_members[] = {
     {"finished", T_ULONGLONG, offsetof(LaneObject, lane.finished), READONLY, NULL},
     {"awake_ns", T_LONGLONG, offsetof(LaneObject, lane.awake_ns), 0, NULL},
-    {"position", T_PYSSIZET, offsetof(LaneObject, lane.position), 0, NULL},
+    {"link_awake_ns", T_LONGLONG, offsetof(LaneObject, lane.traffic.awake_ns), 0, NULL},
+    {"in_progress", T_BOOL, offsetof(LaneObject, lane.in_progress), READONLY, NULL},
+    {"held", T_BOOL, offsetof(LaneObject, lane.held), READONLY, NULL},
     {NULL},
 };
 
@@ -166,19 +216,53 @@ static int add_owned(PyObject *module, const char *name, PyObject *value) {
 
 static int fill_module(PyObject *module) {
     if (add_owned(module, "Lane", PyType_FromSpec(&Lane_spec)) ||
+        add_owned(module, "Link", PyType_FromSpec(&Link_spec)) ||
+        PyModule_AddIntConstant(module, "PIPES_BYTES", 2 * sizeof(Pipe)) ||
         add_owned(module, "KERNELS", kernel_names()) ||
         PyModule_AddIntConstant(module, "FLAG_BYTES", sizeof(Flag)) ||
         PyModule_AddIntMacro(module, MAX_MEMBERS) || PyModule_AddIntMacro(module, DONE) ||
-        PyModule_AddIntMacro(module, STALLED) || PyModule_AddIntMacro(module, PAUSED) ||
-        PyModule_AddIntMacro(module, HELD))
+        PyModule_AddIntMacro(module, STALLED) || PyModule_AddIntMacro(module, PAUSED))
         return -1;
     return 0;
 }
 
+static PyObject *address(PyObject *module, PyObject *object) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_SIMPLE) < 0) return NULL;
+    PyObject *result = PyLong_FromVoidPtr(buffer.buf);
+    PyBuffer_Release(&buffer);
+    return result;
+}
+
+static PyObject *copy_dense(PyObject *module, PyObject *args) {
+    Py_buffer target, source;
+    if (!PyArg_ParseTuple(args, "w*y*:copy_dense", &target, &source)) return NULL;
+    size_t nbytes = (size_t)target.len;
+    int fits = target.len == source.len;
+    if (fits && target.buf != source.buf) {
+        PyThreadState *thread = nbytes > LONG_COPY_BYTES ? PyEval_SaveThread() : NULL;
+        if (nbytes >= STREAM_FROM_BYTES)
+            copy_streaming(target.buf, source.buf, nbytes);
+        else
+            memcpy(target.buf, source.buf, nbytes);
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&source);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the lengths differ");
+}
+
+static PyMethodDef functions[] = {
+    {"address", address, METH_O, NULL},
+    {"copy_dense", copy_dense, METH_VARARGS, NULL},
+    {NULL},
+};
+
 static PyModuleDef_Slot module_slots[] = {{Py_mod_exec, fill_module}, {0, NULL}};
 
 static struct PyModuleDef module = {
-    PyModuleDef_HEAD_INIT, .m_name = "actorcomm.arrays._native", .m_slots = module_slots,
+    PyModuleDef_HEAD_INIT, .m_name = "actorcomm.arrays._native", .m_methods = functions,
+    .m_slots = module_slots,
 };
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }

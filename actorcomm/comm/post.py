@@ -1,0 +1,316 @@
+"""`send` and `recv`. Callers queue their requests, and all else happens on the rank's loop.
+
+A send is done when its message lies in the receiver's inbox. A sync that ends a failure drops the
+messages from before it, so that a step which is taken again never gets those of the first try.
+"""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgpack
+
+from actorcomm.arrays import values
+from actorcomm.arrays.layout import as_bytes
+from actorcomm.cluster.heartbeat import Wait
+from actorcomm.comm.channel import MAX_PENDING, Wiring
+from actorcomm.comm.inbox import Inbox, Message
+from actorcomm.comm.operation import Operation, Receipt
+from actorcomm.comm.procedure import Needs
+from actorcomm.comm.standing import Standing, Verdict
+from actorcomm.errors import ActorcommError, CallTimeout, InvalidArgument, MembershipChanged
+from actorcomm.protocol.messages import LEFT, POST, Group, Member
+from actorcomm.transports.courier import Courier, Letter, Mailroom, Route
+
+# The word that a message has arrived takes another way than the news that its receiver has left.
+CONFIRMATION_GRACE_S = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    serial: int
+    operation: Operation[Any]
+    group: Group
+    tag: int | str
+    peer: int | None
+    epoch: int
+    packed: values.Packed | None = None  # of a send
+    is_started: bool = False
+    is_sent: bool = False
+    patient: bool = True  # about a confirmation from a rank that has left
+    timer: asyncio.TimerHandle | None = None
+    taken: Message | None = None
+
+
+class Post:
+    """Implements `Mailroom`."""
+
+    def __init__(
+        self,
+        standing: Standing,
+        wiring: Wiring,
+        open_courier: Callable[[Mailroom], Courier | None],
+        op_timeout: float,
+    ) -> None:
+        self._standing, self._wiring, self._op_timeout = standing, wiring, op_timeout
+        self._loop, self._inbox, self._serials = (
+            asyncio.get_running_loop(),
+            Inbox(),
+            itertools.count(),
+        )
+        self._errands: deque[Callable[[], None]] = deque()
+        self._requests: dict[int, _Request] = {}  # all that are not done, oldest first
+        self._receipts: dict[object, list[_Request]] = {}  # those that wait, by address
+        self._present: dict[int, tuple[Member, int]] = {}  # each rank's process and node
+        self._gone: set[Member] = set()
+        self._known = (0, 0)  # the view, and the view of the last sync
+        self._is_held_up = False
+        self._moved = 0
+        self._closed: ActorcommError | None = None
+        self._courier = open_courier(self)
+
+    # In the caller's thread.
+
+    def send(self, group: Group, packed: values.Packed, to: int, tag: int | str) -> Operation[None]:
+        operation: Operation[None] = Operation(f"send(to={to}, tag={tag!r})")
+        self._submit(operation, group, tag, to, packed)
+        return operation
+
+    def recv(self, group: Group, source: int | None, tag: int | str) -> Receipt[Any]:
+        receipt: Receipt[Any] = Receipt(f"recv(source={source}, tag={tag!r})")
+        request = self._submit(receipt, group, tag, source, None)
+        receipt._withdraw = partial(self._run_on_loop, partial(self._withdraw, request))
+        return receipt
+
+    def newest(self) -> Operation[Any] | None:
+        """Of the sends. Nobody is owed a `recv`."""
+        requests = reversed(list(self._requests.values()))
+        return next((each.operation for each in requests if each.packed is not None), None)
+
+    def forsake(self, error: ActorcommError) -> None:
+        self._closed, self._requests = error, {}
+
+    def _submit(
+        self,
+        operation: Operation[Any],
+        group: Group,
+        tag: int | str,
+        peer: int | None,
+        packed: values.Packed | None,
+    ) -> _Request:
+        if len(self._requests) >= MAX_PENDING:
+            operation._seen = True
+            raise InvalidArgument(f"{MAX_PENDING} sends and receives are pending; wait for some")
+        serial, epoch = next(self._serials), self._standing.syncs_queued
+        request = self._requests[serial] = _Request(
+            serial, operation, group, tag, peer, epoch, packed
+        )
+        self._run_on_loop(partial(self._start, request))
+        if self._closed is not None:
+            self._end(request, error=type(self._closed)(*self._closed.args))
+        return request
+
+    def _run_on_loop(self, errand: Callable[[], None]) -> None:
+        self._errands.append(errand)
+        self._wiring.wake_communicator(self)
+
+    # On the rank's loop.
+
+    def advance(self) -> None:
+        standing = self._standing
+        if not standing.is_running or standing.view is None:
+            self._is_held_up = True
+            return
+        if self._known != (known := (standing.view.number, standing.synced_view)):
+            self._known, self._is_held_up = known, True
+            self._catch_up()
+        if self._is_held_up:
+            self._is_held_up, self._receipts = False, {}
+            for request in list(self._requests.values()):
+                if request.is_started and request.serial in self._requests:
+                    self._try(request)
+        while self._errands:
+            self._errands.popleft()()
+
+    def has_room(self, sender: Member) -> bool:
+        return self._inbox.has_room(sender.rank)
+
+    def deliver(self, sender: Member, letter: Letter) -> None:
+        era, group, tag, outline = msgpack.unpackb(letter.envelope, use_list=False)
+        if era >= self._standing.mended_view and sender not in self._gone:
+            self._inbox.add(sender, era, (group, tag), outline, letter.data)
+            self._hand_out((group, tag))
+
+    def fail(self, error: BaseException) -> None:
+        self._wiring.give_up(error)
+
+    def observe_wait(self) -> Wait | None:
+        requests, view = list(self._requests.values()), self._standing.view
+        oldest = next((each for each in requests if each.peer is not None), None)
+        if oldest is None or oldest.peer is None or view is None or self._courier is None:
+            return None
+        before, self._moved = self._moved, self._courier.moved(oldest.peer)
+        if before != self._moved:
+            return None
+        return Wait(view.number, POST, oldest.serial, oldest.operation._name, (oldest.peer,))
+
+    def close(self, error: ActorcommError) -> None:
+        self._closed = error
+        if self._courier is not None:
+            self._courier.close()
+        for request in list(self._requests.values()):
+            self._end(request, error=type(error)(*error.args))
+        self._inbox = Inbox()
+
+    def _catch_up(self) -> None:
+        standing, view = self._standing, self._standing.view
+        assert view is not None
+        nodes = view.nodes or [0] * len(view.members)
+        before = {member for member, _ in self._present.values()}
+        self._present = {m.rank: (m, node) for m, node in zip(view.members, nodes, strict=True)}
+        for member in before.difference(view.members):
+            self._gone.add(member)
+            if self._courier is not None:
+                in_order = standing.causes.get(member.rank) == LEFT
+                delay_s = CONFIRMATION_GRACE_S if in_order else 0
+                self._loop.call_later(delay_s, self._courier.forget, member)
+        dropped = self._gone.difference(standing.members)
+        self._inbox.keep_only(lambda m: m.era >= standing.mended_view and m.sender not in dropped)
+        if self._courier is not None:
+            self._courier.resume()
+
+    def _start(self, request: _Request) -> None:
+        request.is_started = True
+        if request.serial in self._requests:
+            self._try(request)
+
+    def _try(self, request: _Request) -> None:
+        verdict = self._judge(request, needs=())
+        if verdict == "run":
+            verdict = (
+                self._try_receipt(request) if request.packed is None else self._try_send(request)
+            )
+        if isinstance(verdict, MembershipChanged):
+            self._standing.note_use()
+            self._end(request, error=verdict)
+        elif verdict == "wait":
+            self._is_held_up = True
+
+    def _try_send(self, request: _Request) -> Verdict:
+        assert request.peer is not None
+        assert request.packed is not None
+        if request.peer not in self._present:
+            if request.is_sent and request.patient and self._standing.causes[request.peer] == LEFT:
+                if request.timer is None:
+                    request.timer = self._loop.call_later(
+                        CONFIRMATION_GRACE_S, self._insist, request
+                    )
+                return "run"
+            return self._without([request.peer], request)
+        if not request.is_sent:
+            request.is_sent = True
+            (outline, data), (to, node) = request.packed, self._present[request.peer]
+            envelope = msgpack.packb(
+                [self._standing.synced_view, request.group, request.tag, outline]
+            )
+            if to == self._standing.member or self._courier is None:
+                self.deliver(to, Letter(envelope, as_bytes(data).copy()))
+                self._sent(request, 0)
+            else:
+                arrived = partial(self._sent, request, data.nbytes)
+                route = Route(self._present[self._standing.member.rank][1], node)
+                self._courier.send(to, route, Letter(envelope, data), arrived)
+        return "run"
+
+    def _try_receipt(self, request: _Request) -> Verdict:
+        address = (request.group, request.tag)
+        if self._take(request):
+            return "run"
+        me, members = self._standing.member.rank, self._standing.ranks_of
+        if request.peer is None:
+            sources = [rank for rank in members(request.group.ranks) if rank != me]
+        else:
+            sources = [request.peer]
+        if sources and not any(rank in self._present for rank in sources):
+            return self._without(sources, request)
+        if request.peer is None and request.timer is None:  # There is nobody to blame.
+            request.timer = self._loop.call_later(self._op_timeout, self._expire, request)
+        self._receipts.setdefault(address, []).append(request)
+        return "run"
+
+    def _without(self, ranks: list[int], request: _Request) -> Verdict:
+        verdict = self._judge(request, ranks)
+        if verdict == "run":  # A sync has dropped them since the call.
+            causes = {rank: self._standing.causes[rank] for rank in ranks}
+            return MembershipChanged(request.operation._name, causes)
+        return verdict
+
+    def _judge(self, request: _Request, needs: Needs) -> Verdict:
+        return self._standing.judge(request.operation._name, (), needs, request.epoch)
+
+    def _hand_out(self, address: object) -> None:
+        standing = self._standing
+        # Between views nothing is taken, since a send may be about to raise and lose its buffer.
+        if (
+            not standing.is_running
+            or standing.view is None
+            or standing.view.number != self._known[0]
+        ):
+            self._is_held_up = True
+            return
+        for request in self._receipts.get(address, ()):
+            if self._take(request):
+                return
+
+    def _take(self, request: _Request) -> bool:
+        address, operation = (request.group, request.tag), request.operation
+        was_full = self._inbox.is_full_for_anyone
+        if (message := self._inbox.take(address, request.peer)) is None:
+            return False
+        assert isinstance(operation, Receipt)
+        operation.source, operation.contributors = message.sender.rank, (message.sender.rank,)
+        request.taken = message
+        self._end(request, values.reader(message.outline).read(message.data, 0))
+        if was_full and self._courier is not None:
+            self._courier.resume()
+        return True
+
+    def _sent(self, request: _Request, nbytes: int) -> None:
+        if request.serial in self._requests:
+            request.operation.contributors = (self._standing.member.rank,)
+            request.operation.bytes_sent = nbytes
+            self._end(request)
+
+    def _insist(self, request: _Request) -> None:
+        request.patient, self._is_held_up = False, True
+        self.advance()
+
+    def _expire(self, request: _Request) -> None:
+        why = f"{request.operation._name} got no message in {self._op_timeout:g} s (op_timeout)"
+        self._end(request, error=CallTimeout(why))
+
+    def _withdraw(self, request: _Request) -> None:
+        error = InvalidArgument(f"{request.operation._name} was withdrawn; call recv() again")
+        self._end(request, error=error)
+        if (message := request.taken) is not None:
+            request.operation._value, request.operation._error = None, error
+            if message.era >= self._standing.mended_view:
+                self._inbox.put_back(message)
+                self._hand_out(message.address)
+
+    def _end(self, request: _Request, value: object = None, error: Exception | None = None) -> None:
+        if self._requests.pop(request.serial, None) is None:
+            return
+        if request.timer is not None:
+            request.timer.cancel()
+        address = (request.group, request.tag)
+        if request in (waiting := self._receipts.get(address, [])):
+            waiting.remove(request)
+            if not waiting:
+                del self._receipts[address]
+        request.packed = None
+        request.operation._finish(value, error)

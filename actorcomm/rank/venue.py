@@ -1,0 +1,54 @@
+"""Where a rank runs: what gives it its link to the node, its transports and its courier."""
+
+from typing import Protocol
+
+from actorcomm.arrays.pool import BufferPool
+from actorcomm.cluster.environment import Ticket, find_ticket
+from actorcomm.cluster.secret import Keys
+from actorcomm.cluster.uplink import NodeUplink, Uplink
+from actorcomm.transports import assembly
+from actorcomm.transports.assembly import Seating
+from actorcomm.transports.base import Transport
+from actorcomm.transports.broker import LASTING, BrokerClient
+from actorcomm.transports.courier import Courier, LinkCourier, Mailroom
+
+
+class Venue(Protocol):
+    """`transport` is the option of `connect()`."""
+
+    def open_uplink(self) -> Uplink: ...
+    def open_transport(self, session: int, transport: str, seating: Seating) -> Transport: ...
+    def open_courier(
+        self, session: int, transport: str, mailroom: Mailroom, pool: BufferPool
+    ) -> Courier | None:
+        """None where there is no other rank."""
+
+
+class ProcessVenue:
+    """A process of a node's, or without a ticket, a job of one."""
+
+    def __init__(self, ticket: Ticket | None) -> None:
+        self._ticket = ticket
+
+    def open_uplink(self) -> Uplink:
+        return Uplink() if self._ticket is None else NodeUplink(self._ticket)
+
+    def open_transport(self, session: int, transport: str, seating: Seating) -> Transport:
+        broker = None if self._ticket is None else _broker(self._ticket, session, seating.view)
+        return assembly.open_transport(seating, broker, transport)
+
+    def open_courier(
+        self, session: int, transport: str, mailroom: Mailroom, pool: BufferPool
+    ) -> Courier | None:
+        if self._ticket is None:
+            return None
+        broker = _broker(self._ticket, session, LASTING)
+        return LinkCourier(self._ticket.member, broker, transport == "tcp", pool, mailroom)
+
+
+def find_venue() -> Venue:
+    return ProcessVenue(find_ticket())
+
+
+def _broker(ticket: Ticket, session: int, view: int) -> BrokerClient:
+    return BrokerClient(ticket.job, Keys(ticket.secret).broker_token, session, view)

@@ -1,0 +1,174 @@
+"""Picks the algorithm for each exchange that runs over links.
+
+The cost model names the algorithms that could be best, and they take turns on real calls until one
+has proved fastest. Every member has a planner, and feeds it the same figures in the same order:
+only those that all have seen in a committed exchange. So all pick alike without asking each other.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from actorcomm.arrays.dtypes import is_narrow_float
+from actorcomm.schedules import costs
+from actorcomm.schedules.algorithms import Choice, reduces_once
+from actorcomm.schedules.network import Link, LinkHistory, Pair
+from actorcomm.schedules.pattern import Kind, Pattern
+from actorcomm.schedules.topology import torus_sides
+
+MAX_LINEAR_MEMBERS = 16  # Past this, a link to every member costs too much to set up.
+
+# An algorithm is tried if it is predicted to be within this factor, or this time, of the best.
+TRIAL_FACTOR, TRIAL_MARGIN_S = 2.0, 1e-3
+FIRST_TRIALS = 3
+SAMPLES = 5
+RETRIAL_SHARE = 0.005  # of the time, that each losing algorithm may waste on another chance
+RETRIAL_GAP = 16  # calls
+
+# All of these count only the time spent in exchanges.
+FIRST_SURVEY_AFTER_S = 0.02
+SURVEY_INTERVAL_S = 60.0
+SURVEY_SHARE = 0.1  # the most that surveys may take, however often things slow down
+SLOWDOWN_FACTOR, SLOWDOWN_MARGIN_S, SLOWDOWN_CALLS = 2.0, 2e-3, 3
+
+
+@dataclass(slots=True)
+class _Candidate:
+    choice: Choice
+    cost: costs.Cost
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    factor: float = 1.0  # the median of the samples, which are measured over predicted times
+    best_factor: float = float("inf")
+    last_call: int = 0
+
+    def predicted(self, nbytes: int) -> float:
+        return self.cost.seconds(nbytes, self.choice.piece_bytes)
+
+
+class _Contest:
+    """Among the algorithms for one kind of exchange, at sizes within a factor of two."""
+
+    def __init__(self, candidates: list[_Candidate]) -> None:
+        self._candidates = candidates  # the most promising first
+        self._calls = 0
+        self.next = self.leader = candidates[0]
+
+    def record(self, nbytes: int, seconds: float) -> bool:
+        """Take the time of `next`, and say whether that was much slower than it has been."""
+        ran, predicted = self.next, self.next.predicted(nbytes)
+        is_slow = seconds > SLOWDOWN_FACTOR * ran.best_factor * predicted + SLOWDOWN_MARGIN_S
+        self._calls = ran.last_call = self._calls + 1
+        ran.samples.append(seconds / predicted)
+        ran.factor = sorted(ran.samples)[(len(ran.samples) - 1) // 2]
+        if len(ran.samples) >= FIRST_TRIALS:
+            ran.best_factor = min(ran.best_factor, ran.factor)
+        self.next = self._pick(nbytes)
+        return is_slow
+
+    def _pick(self, nbytes: int) -> _Candidate:
+        candidates = self._candidates
+        if self._calls < FIRST_TRIALS * len(candidates):
+            return candidates[self._calls % len(candidates)]
+        times = [each.factor * each.predicted(nbytes) for each in candidates]
+        best = min(times)
+        self.leader = candidates[times.index(best)]
+        for each, seconds in zip(candidates, times, strict=True):
+            idle = self._calls - each.last_call
+            if idle >= RETRIAL_GAP and seconds - best <= RETRIAL_SHARE * idle * best:
+                return each
+        return self.leader
+
+
+class Planner:
+    """For one group in one view. `nodes` holds each member's node."""
+
+    def __init__(self, nodes: Sequence[int], history: LinkHistory) -> None:
+        self._history, self.network = history, history.network(nodes)
+        self._contests: dict[tuple[object, ...], _Contest] = {}
+        self._busy_s = self._survey_s = 0.0  # since the last survey, and in it
+        self._slow_calls = 0
+        self.survey_due = False
+
+    def choose(self, pattern: Pattern) -> Choice:
+        if self._is_free(pattern):
+            return self._contest(pattern).next.choice
+        return self._choice("linear" if pattern.algorithm == "auto" else pattern.algorithm)
+
+    def predict(self, pattern: Pattern) -> tuple[str, float]:
+        """The algorithm that is fastest as far as is known, and its seconds."""
+        if self._is_free(pattern):
+            best = self._contest(pattern).leader
+        else:
+            best = self._candidate(pattern, self.choose(pattern).algorithm)
+        # The greeting and the closing are each a gather of next to nothing.
+        meeting = costs.cost(Kind.ALL_GATHER, "tree", None, self.network).latency_s
+        return best.choice.algorithm, best.factor * best.predicted(pattern.nbytes) + 2 * meeting
+
+    def observe(self, pattern: Pattern, seconds: float) -> None:
+        """Take the slowest member's time for an exchange that ran as `choose` said."""
+        if not self._is_free(pattern):
+            return
+        is_slow = self._contest(pattern).record(pattern.nbytes, seconds)
+        self._slow_calls = self._slow_calls + 1 if is_slow else 0
+        self._busy_s += seconds
+        if not self.network.measured:
+            self.survey_due = self._busy_s >= FIRST_SURVEY_AFTER_S
+        elif self._busy_s * SURVEY_SHARE >= self._survey_s:
+            self.survey_due = self._slow_calls >= SLOWDOWN_CALLS or self._busy_s > SURVEY_INTERVAL_S
+
+    def learn(self, measured: Mapping[Pair, Link], survey_s: float) -> None:
+        """Take the result of a survey, and start all contests again."""
+        self._history.add(measured)
+        self.network = self._history.network(self.network.nodes)
+        self._contests.clear()
+        self._busy_s, self._survey_s, self._slow_calls, self.survey_due = 0, survey_s, 0, False
+
+    def _is_free(self, pattern: Pattern) -> bool:
+        has_rivals = pattern.kind is not Kind.ALL_TO_ALL and len(self.network.nodes) > 1
+        return pattern.algorithm == "auto" and has_rivals and pattern.nbytes > 0
+
+    def _contest(self, pattern: Pattern) -> _Contest:
+        """It depends on nothing but its key, since a member may ask about a move never made."""
+        bits = pattern.nbytes.bit_length()
+        key = (pattern.kind, pattern.root, _rounds_sums(pattern), bits)
+        if (contest := self._contests.get(key)) is None:
+            nbytes = 3 << bits >> 2
+            candidates = [self._candidate(pattern, name) for name in self._rivals(pattern.kind)]
+            candidates.sort(key=lambda each: each.predicted(nbytes))
+            best = candidates[0].predicted(nbytes)
+            limit = max(best * TRIAL_FACTOR, best + TRIAL_MARGIN_S)
+            kept = [each for each in candidates if each.predicted(nbytes) <= limit]
+            contest = self._contests[key] = _Contest(kept)
+        return contest
+
+    def _rivals(self, kind: Kind) -> list[str]:
+        """Without those that are just a ring at this size."""
+        size, hosts = len(self.network.nodes), len(self.network.layout.hosts)
+        reduces_all = kind is Kind.ALL_REDUCE
+        differs = {
+            "ring": True,
+            "tree": reduces_all or size > 2,
+            "linear": 2 < size <= MAX_LINEAR_MEMBERS,
+            "butterfly": reduces_all,
+            "hierarchical": reduces_all and (hosts < size > 2),
+            "torus": reduces_all and len(torus_sides(size, 2)) > 1,
+        }
+        return [name for name, is_rival in differs.items() if is_rival]
+
+    def _candidate(self, pattern: Pattern, algorithm: str) -> _Candidate:
+        latency_s, *rates = costs.cost(pattern.kind, algorithm, pattern.root, self.network)
+        width = 2 if must_widen(pattern, algorithm, len(self.network.nodes)) else 1
+        cost = costs.Cost(latency_s, *(width * rate for rate in rates))
+        return _Candidate(self._choice(algorithm), cost)
+
+    def _choice(self, algorithm: str) -> Choice:
+        return Choice(algorithm, self.network.layout, self.network.piece_bytes)
+
+
+def must_widen(pattern: Pattern, algorithm: str, size: int) -> bool:
+    """Whether partial sums of a 16-bit float travel, which they do as float32."""
+    return _rounds_sums(pattern) and not reduces_once(algorithm, size)
+
+
+def _rounds_sums(pattern: Pattern) -> bool:
+    return pattern.op not in ("min", "max") and is_narrow_float(pattern.dtype)
