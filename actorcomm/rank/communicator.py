@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from actorcomm.actors import Supervisor
 from actorcomm.arrays import values
-from actorcomm.arrays.dtypes import Array, name_of, native
+from actorcomm.arrays.dtypes import NAMES, Array, by_name, name_of, native
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import bundles, collectives, exchanges, reductions
 from actorcomm.comm.channel import Channel
@@ -236,7 +236,9 @@ class Communicator:
         lengths = shape if isinstance(shape, Iterable) else (shape,)
         checked = tuple(require_count("each length in shape", length, 0) for length in lengths)
         try:
-            resolved = native(np.dtype(dtype))
+            resolved = (
+                by_name(dtype) if type(dtype) is str and dtype in NAMES else native(np.dtype(dtype))
+            )
         except TypeError as error:
             raise InvalidArgument(f"dtype must be a numpy dtype; {error}") from None
         name_of(resolved)

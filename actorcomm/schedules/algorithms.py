@@ -64,7 +64,7 @@ def _all_reduce(
     chunks = (whole.part(at, at + chunk_bytes) for at in range(0, whole.nbytes, chunk_bytes))
     if algorithm == "butterfly":
         pairing = topology.butterfly(layout, member)
-        return (_butterfly(pairing, member, chunk, kernel) for chunk in chunks)
+        return (_butterfly(pairing, chunk, kernel) for chunk in chunks)
     levels = topology.levels(algorithm, layout, member)
     return (_down_and_up(levels, chunk, pattern.dtype.itemsize, kernel) for chunk in chunks)
 
@@ -88,20 +88,20 @@ def _padded(rounds: Iterable[Round], length: int) -> list[Round]:
     return listed + [Round()] * (length - len(listed))
 
 
-def _butterfly(pairing: topology.Pairing, member: int, chunk: Block, kernel: int) -> list[Round]:
-    (partial, total, nbytes), (partners, host, guest) = chunk, pairing
+def _butterfly(pairing: topology.Pairing, chunk: Block, kernel: int) -> list[Round]:
+    (partial, total, nbytes), (partners, number, host, guest) = chunk, pairing
     if host is not None:
         back = Round((), [*receive(host, total, nbytes)])
         return [Round([*send(host, partial, nbytes)]), *[Round()] * len(partners), back]
     rounds = []
-    for number, peer in enumerate([guest, *partners]):
+    for turn, peer in enumerate([guest, *partners]):
         if peer is None:
             rounds.append(Round())
             continue
-        # Both partners put the inputs in the same order, so that they get the same bits.
-        inputs = [partial, Place(AREA)] if member < peer else [Place(AREA), partial]
+        # All who work out a sum put its inputs in the same order, and so get the same bits.
+        inputs = [Place(AREA), partial] if number << 1 >> turn & 1 else [partial, Place(AREA)]
         work = [*receive(peer, Place(AREA), nbytes), *reduce(total, inputs, kernel, nbytes)]
-        rounds.append(Round([*send(peer, partial, nbytes)] if number else (), work))
+        rounds.append(Round([*send(peer, partial, nbytes)] if turn else (), work))
         partial = total
     return [*rounds, Round() if guest is None else Round([*send(guest, total, nbytes)])]
 

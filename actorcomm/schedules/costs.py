@@ -88,7 +88,7 @@ def _mirrored(phase: Phase) -> Phase:
 def _butterfly(layout: topology.Layout) -> Phase:
     edges, hops = [], 0
     for member in layout.order:
-        partners, host, guest = topology.butterfly(layout, member)
+        partners, _, host, guest = topology.butterfly(layout, member)
         edges += [Edge(member, peer, 1) for peer in (*partners, host, guest) if peer is not None]
         hops = max(hops, len(partners) + 2 * (host is not None))
     return Phase(hops, edges)

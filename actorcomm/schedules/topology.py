@@ -99,6 +99,7 @@ class Pairing(NamedTuple):
     """A member's part in a butterfly. Those past a power of two fold into a neighbour first."""
 
     partners: list[int | None]  # in each round; none for a member that has folded
+    number: int  # Its bits say in which rounds this member's input is the second.
     host: int | None  # the member that this one folds into
     guest: int | None  # the member that folds into this one
 
@@ -108,8 +109,8 @@ def butterfly(layout: Layout, member: int) -> Pairing:
     me, power = order.index(member), 1 << size.bit_length() - 1
     spare, reaches = size - power, flows.doublings(power)
     if me < 2 * spare and me % 2:
-        return Pairing([None] * len(reaches), order[me - 1], None)
+        return Pairing([None] * len(reaches), 0, order[me - 1], None)
     number = me // 2 if me < 2 * spare else me - spare
     others = [number ^ reach for reach in reaches]
     partners: list[int | None] = [order[other + min(other, spare)] for other in others]
-    return Pairing(partners, None, order[me + 1] if me < 2 * spare else None)
+    return Pairing(partners, number, None, order[me + 1] if me < 2 * spare else None)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from actorcomm.arrays._native import DONE, FLAG_BYTES, KERNELS, Lane
-from actorcomm.arrays.dtypes import NAMES, by_name
+from actorcomm.arrays.dtypes import by_name, name_of
 from actorcomm.schedules.program import Place, copy, encode, reduce
 
 TARGET = 3  # the first region that is not in the segment
@@ -36,7 +36,7 @@ def take_guarded(memory, at, nbytes):
 def native(op, inputs, stream=False, offset=0, over=None):
     """Reduce into fresh memory, or over the input with that number."""
     dtype, nbytes = inputs[0].dtype, inputs[0].nbytes
-    name = next(name for name, known in NAMES.items() if known == dtype)
+    name = name_of(dtype)
     memory, at = guarded(nbytes, offset)
     target, places = Place(TARGET, at), [Place(TARGET + 1 + i) for i in range(len(inputs))]
     if over is not None:

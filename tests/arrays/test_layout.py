@@ -22,7 +22,7 @@ def test_a_number_becomes_an_array_without_dimensions(value, name):
 @pytest.mark.parametrize(
     ("value", "complaint"),
     [
-        ([1, 2], "x must be a numpy array or a number; got list"),
+        ([1, 2], "x must be an array, a tensor or a number; got list"),
         (None, "got NoneType"),
         (np.ma.array([1]), "got MaskedArray"),
         (2**70, "dtype object are not supported"),
@@ -72,7 +72,7 @@ def test_an_unfit_out_is_refused(out, problem):
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_dtype_has_a_kernel_unless_the_op_has_no_meaning(op):
-    for name, dtype in NAMES.items():
+    for name, dtype in zip(NAMES, map(by_name, NAMES), strict=True):
         if dtype.kind == "c" and op in ("min", "max"):
             with pytest.raises(ac.InvalidArgument, match="have no order"):
                 kernel_for(op, dtype)

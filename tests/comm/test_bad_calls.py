@@ -1,5 +1,6 @@
 """Bad arguments and disagreements raise, change nothing, and let the job go on."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -28,6 +29,23 @@ BAD_CALLS = {
     "not a codec": lambda comm, x: comm.all_reduce(x, codec="zip", out=x),
     "op must be one of sum, mean;": lambda comm, x: comm.all_reduce(x, "max", codec="topk"),
     "a codec needs float": lambda comm, x: comm.all_reduce(np.arange(4), codec="topk"),
+    "auto, ring, tree, butterfly, .*; got 'star'": lambda comm, x: comm.all_reduce(
+        x, algorithm="star"
+    ),
+    "auto, ring, tree, linear; got 'torus'": lambda comm, x: comm.all_gather(x, algorithm="torus"),
+    "torus:dimensions=3; got": lambda comm, x: comm.all_reduce(x, algorithm="torus:2x2"),
+    "algorithm must be .* got None": lambda comm, x: comm.reduce(x, 0, algorithm=None),
+    r"root 2 is not a member": lambda comm, x: comm.gather(x, 2),
+    "needs an axis": lambda comm, x: comm.reduce_scatter(1.5),
+    "parts must be a list of 2, .* got 3": lambda comm, x: comm.all_to_all([x, x, x]),
+    "parts must be a list of 2, .* got NoneType": lambda comm, x: comm.scatter(None, comm.rank),
+    r"x\['a'\]\[1\] must be an array": lambda comm, x: comm.all_reduce({"a": [x, "b"]}),
+    r"out\['a'\] must have the same": lambda comm, x: comm.all_reduce({"a": [x]}, out={"a": []}),
+    r"out\[0\] must be a writable": lambda comm, x: comm.all_reduce([x], out=[None]),
+    "weight goes with": lambda comm, x: comm.all_reduce(x, weight=1),
+    "weight must be a number, 0 or more": lambda comm, x: comm.all_reduce(x, "mean", weight=-1),
+    "weight must be finite": lambda comm, x: comm.all_reduce(x, "mean", weight=np.inf),
+    "takes a dict from names": lambda comm, x: comm.plan([x]),
     "shard must be": lambda comm, x: comm.sync({}, shard=[1]),
 }
 
@@ -64,7 +82,7 @@ DISAGREEMENTS = [
     (reducing(8), reducing(3_000_000), "(8,)", "(3000000,)"),
     (reducing(3_000_001), reducing(3_000_000), "(3000001,)", "(3000000,)"),
     (reducing(8), reducing(8, "int32"), "float32", "int32"),
-    (reducing(8, "float16"), reducing(8, "bfloat16"), "(float16", "(bfloat16"),
+    (reducing(8, "float16"), reducing(8, ml_dtypes.bfloat16), "(float16", "(bfloat16"),
     (reducing(8), reducing(8, "float32", "max"), "sum", "max"),
     (reducing(8, codec="topk:k=1"), reducing(8, codec="topk:k=2"), "k=1", "k=2"),
     (reducing(8), reducing(8, codec="topk:k=2"), "sum)", "codec=topk"),
@@ -76,6 +94,23 @@ DISAGREEMENTS = [
         lambda comm, _: comm.broadcast(np.ones(3), 0),
         "(2,)",
         "(3,)",
+    ),
+    (reducing(8, algorithm="ring"), reducing(8), "algorithm=ring", "sum)"),
+    (reducing(8, algorithm="ring"), reducing(8, algorithm="tree"), "=ring", "=tree"),
+    (reducing(8, "f4", "mean", weight=1), reducing(8, "f4", "mean"), "weighted", ", mean"),
+    (
+        lambda comm, _: comm.all_reduce({"a": 1}),
+        lambda comm, _: comm.all_reduce({"b": 1}),
+        "'a'",
+        "'b'",
+    ),
+    (lambda comm, _: comm.gather(1, 0), lambda comm, _: comm.gather(1.0, 0), "int64", "float64"),
+    (lambda comm, _: comm.reduce(1, 0), lambda comm, _: comm.reduce(1, 1), "root=0", "root=1"),
+    (
+        lambda comm, _: comm.all_to_all([np.ones(9)] * 3),
+        lambda comm, _: comm.all_gather_list("x" * 999),
+        "all_to_all",
+        "all_gather_list",
     ),
     (reducing(2), lambda comm, _: comm.all_gather(np.ones(2, "f4")), "all_reduce", "all_gather"),
 ]
@@ -95,8 +130,9 @@ def disagree(comm):
         assert comm.all_reduce(np.full(3, comm.rank + 1)).wait().tolist() == [6, 6, 6]
 
 
-def test_ranks_that_disagree_all_raise_naming_both_sides(jobs):
-    assert len(jobs.run(disagree, 3)) == 3
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_ranks_that_disagree_all_raise_naming_both_sides(jobs, transport):
+    assert len(jobs.run(disagree, 3, transport=transport)) == 3
 
 
 def test_a_key_belongs_to_one_tensor_and_shared_buffers_are_checked():
@@ -110,4 +146,5 @@ def test_a_key_belongs_to_one_tensor_and_shared_buffers_are_checked():
             comm.shared_empty(2, object)
         with pytest.raises(ac.ActorcommError, match="cannot allocate"):
             comm.shared_empty(1 << 62)
+        assert comm.shared_empty(2, "bfloat16").dtype == ml_dtypes.bfloat16
         assert comm.shared_empty((0, 3), "int8").shape == (0, 3)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import actorcomm as ac
+from tests.comm.conformance import ALL_REDUCE
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = [*map(np.dtype, "?bBhHiIqQefdgFDG"), BFLOAT16]
@@ -111,6 +112,10 @@ def layouts(comm):
     assert column.tolist() == [102, 110, 118]
     assert_array_equal(np.delete(table, 1, axis=1), np.delete(before, 1, axis=1))
 
+    dealt = before[:2, ::-2]
+    assert comm.scatter(dealt, 1).wait().tolist() == [[103, 101], [107, 105]][r]
+    assert comm.reduce_scatter(before[:, 1]).wait().tolist() == [[102, 110], [118]][r]
+
     turned = (np.array([[1, 2], [3, 4]]) * (r + 1)).T
     comm.all_reduce(turned, out=turned).wait()
     assert turned.tolist() == [[3, 9], [6, 12]]
@@ -154,6 +159,15 @@ def numerics(comm):
     assert_same(comm.all_reduce(extremes, "mean").wait(), extremes)
     # Rounded after every addition, the ones would be lost.
     assert comm.all_reduce(np.array(1 if r else 256, BFLOAT16)).wait() == 260
+    for algorithm in ALL_REDUCE:
+        assert (
+            comm.all_reduce(np.array(1 if r else 256, BFLOAT16), algorithm=algorithm).wait() == 260
+        )
+        assert_same(comm.all_reduce(extremes, "mean", algorithm=algorithm).wait(), extremes)
+        noise = np.random.default_rng(r).normal(size=(3, 99))
+        for x in (noise.astype("f4"), noise.astype("g"), noise.astype("G")):
+            mean = comm.all_reduce(x, "mean", algorithm=algorithm).wait()
+            assert len(set(comm.all_gather_list(mean.tobytes()).wait())) == 1
     assert comm.all_reduce(np.array(r, np.int32), "mean").wait() == 1.5
     assert comm.all_reduce(np.array(90 * (r < 2), np.int8)).wait() == -76
     assert comm.all_reduce(np.array([True])).wait().view(np.uint8) == [1]
@@ -163,8 +177,9 @@ def numerics(comm):
     assert kinds == [int, float, bool, np.float32, np.ndarray]
 
 
-def test_awkward_numbers(jobs):
-    assert len(jobs.run(numerics, 4)) == 4
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_awkward_numbers(jobs, transport):
+    assert len(jobs.run(numerics, 4, transport=transport)) == 4
 
 
 def values_and_privacy(comm):
@@ -183,6 +198,29 @@ def values_and_privacy(comm):
 
 def test_broadcast_takes_plain_values_and_results_are_private(jobs):
     assert len(jobs.run(values_and_privacy, 2)) == 2
+
+
+def uneven_parts(comm):
+    rows = np.arange(3.0)[:, None] + 10 * comm.rank
+    got = comm.all_to_all(np.split(rows, [2, 2])).wait()
+    assert (
+        np.concatenate(got).ravel().tolist() == [[0, 1, 10, 11, 20, 21], [], [2, 12, 22]][comm.rank]
+    )
+    assert [part.shape for part in comm.all_to_all([rows[:0]] * 3).wait()] == [(0, 1)] * 3
+    assert comm.all_gather(np.array(comm.rank + 1)).wait().tolist() == [1, 2, 3]
+    assert comm.scatter(["a", {"b": 1}, None], 1).wait() == ["a", {"b": 1}, None][comm.rank]
+    assert comm.reduce(comm.rank + 1, 2).wait() == [None, None, 6][comm.rank]
+    # What one member offers changes from call to call, so the others guess wrongly in turn.
+    for turn in range(12):
+        lengths = [turn // (member + 1) % 3 for member in range(3)]
+        parts = comm.all_gather_list(np.full(lengths[comm.rank], turn)).wait()
+        assert [part.tolist() for part in parts] == [[turn] * length for length in lengths]
+        assert comm.broadcast([turn // 2] if comm.rank == 0 else None, 0).wait() == [turn // 2]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_parts_may_be_empty_uneven_and_ever_changing(jobs, transport):
+    assert len(jobs.run(uneven_parts, 3, transport=transport)) == 3
 
 
 def test_a_plain_process_is_a_job_of_one():

@@ -179,7 +179,7 @@ def broadcast_behind_a_sync(comm):
     syncing, broadcast = comm.sync(), comm.broadcast(None, 0)
     mark("called")
     syncing.wait()
-    with pytest.raises(ac.InvalidArgument, match="root 0 is not a member"):
+    with pytest.raises(ac.InvalidArgument, match=r"the members became \(1,.* after broadcast"):
         broadcast.wait()
     return comm.all_reduce(1).wait()
 

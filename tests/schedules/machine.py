@@ -1,16 +1,16 @@
 """Runs schedules on symbols in place of bytes, with the members' steps in a random order.
 
-A byte of input is (exchange, member, offset), and a reduced byte is the tuple of its inputs. So a
-byte that was read too early, overwritten too soon, counted twice or taken out of order cannot
-end up equal to the right one.
+A byte of input is (exchange, member, source, offset), and a reduced byte is the tuple of its
+inputs. So a byte that was read too early, overwritten too soon, counted twice or taken out of order
+cannot end up equal to the right one.
 """
 
 import itertools
 from typing import NamedTuple
 
 from actorcomm.schedules import shared_memory as schedules
-from actorcomm.schedules.program import Code, Place
-from actorcomm.schedules.shared_memory import (
+from actorcomm.schedules.pattern import CLAIM_BYTES, LINE_BYTES, Kind, Pattern
+from actorcomm.schedules.program import (
     AREA,
     BACK_CELLS,
     FRONT_CELLS,
@@ -18,37 +18,48 @@ from actorcomm.schedules.shared_memory import (
     SLOTS,
     SOURCE,
     TARGET,
+    Code,
+    Place,
 )
 
 KERNEL = 7
-HEADER_BYTES = 2
+HEADER_BYTES = schedules.LOCATION_BYTES + CLAIM_BYTES
+PEERS_INPUTS = 100  # the first of those regions
+NO_MOVE = Pattern(Kind.ALL_REDUCE, (0,))
 
 
 class Call(NamedTuple):
-    """One member's side of an exchange."""
+    """One member's side of an exchange. An all-to-all has a row of counts for each giver."""
 
-    kernel: int | None
-    nbytes: int
+    kind: Kind
+    counts: tuple
     shared: bool = False
     in_place: bool = False
+    guesses: bool = True  # Otherwise it knows its move only after the greeting.
 
     @property
     def signature(self):
-        return self.kernel, self.nbytes
+        return self.kind, self.counts
 
+    def pattern(self, member):
+        if self.kind is not Kind.ALL_TO_ALL:
+            return Pattern(self.kind, self.counts)
+        column, longest = tuple(row[member] for row in self.counts), max(map(max, self.counts))
+        return Pattern(self.kind, column, sends=self.counts[member], longest=longest)
 
-def symbols(exchange, member, nbytes):
-    return [(exchange, member, offset) for offset in range(nbytes)]
+    def sources(self, exchange, member):
+        pattern = self.pattern(member)
+        own = [pattern.counts[member]] if self.kind is Kind.ALL_GATHER else [pattern.nbytes]
+        lengths = enumerate(pattern.sends or own)
+        return [[(exchange, member, n, at) for at in range(length)] for n, length in lengths]
 
-
-def expected_result(exchange, calls):
-    """What every target must hold in the end, or None if it must be untouched."""
-    if len({call.signature for call in calls}) > 1:
-        return None
-    inputs = [symbols(exchange, member, call.nbytes) for member, call in enumerate(calls)]
-    if calls[0].kernel is None or len(calls) == 1:
-        return list(itertools.chain(*inputs))
-    return list(zip(*inputs, strict=True))
+    def result(self, exchange, member, size):
+        given = [self.sources(exchange, giver) for giver in range(size)]
+        if self.kind in (Kind.ALL_GATHER, Kind.ALL_TO_ALL):
+            return [byte for parts in given for byte in parts[member % len(parts)]]
+        total = list(zip(*(parts[0] for parts in given), strict=True)) if size > 1 else given[0][0]
+        pattern, block = self.pattern(member), member * (self.kind is Kind.REDUCE_SCATTER)
+        return total[pattern.starts[block] :][: pattern.counts[block]]
 
 
 class Host:
@@ -103,38 +114,43 @@ class Member:
 
     def _live(self):
         for number, calls in enumerate(self.host.exchanges):
-            call = calls[self.index]
-            source = self.host.inputs[number, self.index] = symbols(number, self.index, call.nbytes)
-            result_bytes = call.nbytes * (self.seat.size if call.kernel is None else 1)
-            target = source if call.in_place else [None] * result_bytes
+            self.call = call = calls[self.index]
+            sources = call.sources(number, self.index)
+            self.host.inputs[number, self.index] = sources[0]
+            expected = call.result(number, self.index, self.seat.size)
+            target = sources[0] if call.in_place else [None] * len(expected)
             untouched = list(target)
-            header = [(number, call.signature), call.shared]
-            self.regions |= {SLOTS: self.host.slots[number % 2], HEADER: header}
-            self.regions |= {TARGET: target, SOURCE: source}
+            header = [(number, call.signature), call.shared, call.guesses]
+            header += [None] * (HEADER_BYTES - len(header))
+            self.regions |= {SLOTS: self.host.slots[number % 2], HEADER: header, TARGET: target}
+            self.regions |= dict(enumerate(sources, SOURCE))
             yield from self._exchange(call)
             assert self.committed
-            expected = expected_result(number, calls)
-            assert target == (untouched if expected is None else expected), (number, self.index)
-            source[:] = target[:] = ["the caller's again"] * call.nbytes
+            agreed = len({other.signature for other in calls}) == 1
+            assert target == (expected if agreed else untouched), (number, self.index)
+            for buffer in (target, *sources):
+                buffer[:] = ["the caller's again"] * len(buffer)
             self.finished, self.committed = number + 1, False
             yield
 
     def _exchange(self, call):
-        """Plan as the transport does: hope for equal headers, and plan anew after a pause."""
-        seat, shared = self.seat, {}
-        opening = () if call.shared else schedules.open_combine(seat, *call.signature)
-        if not (yield from self._run(schedules.greet(seat, HEADER_BYTES, opening, call.shared))):
-            headers = [self._read(seat.slot(member), HEADER_BYTES) for member in range(seat.size)]
-            assert {number for (number, _), _ in headers} == {self.finished}
-            if len({signature for signature, _ in headers}) > 1:
-                yield from self._run(schedules.commit())
-                return
-            for member in (member for member, (_, is_shared) in enumerate(headers) if is_shared):
-                shared[member] = Place(SOURCE if member == self.index else SOURCE + 1 + member)
-                self.regions[SOURCE + 1 + member] = self.host.inputs[self.finished, member]
-        area_bytes = schedules.area_bytes(seat, *call.signature)
-        self.host.area.extend([None] * (area_bytes - len(self.host.area)))
-        assert (yield from self._run(schedules.finish_combine(seat, *call.signature, shared)))
+        """Plan as the transport does: hope for equal claims, and plan anew after a pause."""
+        seat, pattern, shared = self.seat, call.pattern(self.index), {}
+        self.host.area.extend([None] * (schedules.area_bytes(seat, pattern) - len(self.host.area)))
+        hoped = (
+            schedules.body(seat, pattern, KERNEL, {}) if call.guesses and not call.shared else None
+        )
+        if (yield from self._run(schedules.greet(seat, HEADER_BYTES, hoped))):
+            return
+        headers = [self._read(seat.slot(member), 2) for member in range(seat.size)]
+        assert {number for (number, _), _ in headers} == {self.finished}
+        if len({signature for signature, _ in headers}) > 1:
+            pattern, headers = NO_MOVE, []
+        for member in (member for member, (_, is_shared) in enumerate(headers) if is_shared):
+            shared[member] = Place(SOURCE if member == self.index else PEERS_INPUTS + member)
+            self.regions[PEERS_INPUTS + member] = self.host.inputs[self.finished, member]
+        body = schedules.body(seat, pattern, KERNEL, shared)
+        assert (yield from self._run(schedules.after_pause(body, pattern)))
 
     def _run(self, program):
         """Yield before each instruction. Return false at a pause."""
@@ -148,10 +164,7 @@ class Member:
                     steps = list(itertools.islice(program, source_at))
                     assert (source, {step.code for step in steps}) == (KERNEL, {Code.INPUT})
                     inputs = [self._read((step.source, step.source_at), nbytes) for step in steps]
-                    assert all(
-                        at % schedules.LINE_BYTES == 0
-                        for at in (target_at, *(step.source_at for step in steps))
-                    )
+                    assert target_at % LINE_BYTES == 0
                     self._write(Place(target, target_at), list(zip(*inputs, strict=True)))
                 case Code.SWAP:
                     front, back = regions[FRONT_CELLS], regions[BACK_CELLS]
@@ -178,13 +191,17 @@ class Member:
 
     def _read(self, place, nbytes):
         region, at = place
-        assert not (self.committed and region > SOURCE), "a peer's buffer is read after the commit"
+        assert not (self.committed and region >= PEERS_INPUTS), (
+            "a peer's buffer is read after the commit"
+        )
         assert 0 <= at < at + nbytes <= len(self.regions[region])
         return self.regions[region][at : at + nbytes]
 
     def _write(self, place, data):
-        assert place.region in (
-            (TARGET,) if self.committed else (SLOTS, FRONT_CELLS, BACK_CELLS, AREA)
-        )
+        if place.region == TARGET:
+            assert self.committed or self.call.kind is not Kind.ALL_REDUCE
+        else:
+            assert not self.committed
+            assert place.region in (SLOTS, FRONT_CELLS, BACK_CELLS, AREA)
         assert 0 <= place.at <= len(self.regions[place.region]) - len(data)
         self.regions[place.region][place.at : place.at + len(data)] = data

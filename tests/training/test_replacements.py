@@ -62,8 +62,11 @@ def reduces_between_calls(comm):
                 comm.all_reduce(1)
             mark("refused")
             return "refused"
-        if comm.all_reduce(int(epoch > 3 and Path("refused").exists())).wait():
-            return "went on"
+        try:
+            if comm.all_reduce(int(epoch > 3 and Path("refused").exists())).wait():
+                return "went on"
+        except ac.MembershipChanged:  # The replacement came in at the sync that ended steps().
+            comm.sync().wait()
     raise AssertionError
 
 
