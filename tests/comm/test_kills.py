@@ -1,26 +1,27 @@
-"""SIGKILL at random moments inside all-reduces. `make soak` runs 200 of them.
+"""SIGKILL at random moments inside every collective. `make soak` runs 200 rounds of it.
 
-Each round times a burst of all-reduces, then runs it again with a kernel timer set to kill a rank
+Each round times a burst of calls, then runs it again with a kernel timer set to kill a rank
 within that time. Survivors check their own buffers, and the test compares what they saw.
 """
 
+import contextlib
 import ctypes
 import json
+import math
 import random
 import signal
 import time
 from collections import Counter, defaultdict
 
-import numpy as np
 import pytest
 
-import actorcomm as ac
+from tests.comm.bursts import BURSTS
 from tests.jobs import sync_until_size
 
 RANKS = 4
-SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 4 << 20, 25 << 20]
-MODES = ["in place", "out", "new", "shared"]
-UNTOUCHED = -1
+SIZES = [8, 8, 1 << 10, 1 << 10, 64 << 10, 64 << 10, 1 << 20, 1 << 20, 4 << 20, 25 << 20]
+MODES = ["raise", "shrink"]
+SETTINGS = {"shm": (RANKS, "auto"), "tcp": (RANKS, "tcp"), "nodes": ([2, 1, 1], "auto")}
 
 
 class KillTimer:
@@ -35,89 +36,98 @@ class KillTimer:
         assert self._libc.timer_settime(self._timer, 0, when, None) == 0
 
 
-class Burst:
-    """Inputs differ by operation, position and rank, and a sum shows exactly who is in it."""
+def play_round(comm, timer, kind, nbytes, rng):
+    """Returns what this rank saw, if it took part and lives."""
+    group = rng.choice([None, None, rng.sample(range(RANKS), rng.choice([3, 4]))])
+    ranks = group or range(RANKS)
+    # Now and then a second rank dies at about the same time, perhaps during the recovery.
+    victims = {rank: rng.random() for rank in rng.sample(ranks, rng.choice([1, 1, 2]))}
 
-    def __init__(self, comm, nbytes, mode):
-        count, length = max(2, min(100, (16 << 20) // nbytes)), nbytes // 4
-        self.comm, self.mode = comm, mode
-        self.base = np.resize(np.arange(1, 1022, dtype=np.float32), (count, length))
-        empty = comm.shared_empty if mode == "shared" else np.empty
-        self.inputs = empty((count, length), np.float32)
-        self.outs = np.empty_like(self.base) if mode == "out" else self.inputs
+    def scope():
+        """A group is new in each pass, so some kills come while its links are opened."""
+        return comm.group(group) if group else contextlib.nullcontext(comm)
 
-    def prepare(self):
-        self.outs[:] = UNTOUCHED
-        np.multiply(self.base, 2**self.comm.rank, out=self.inputs)
-
-    def run(self):
-        self.operations = []
-        for x, out in zip(self.inputs, self.outs, strict=True):
-            self.operations.append(self.comm.all_reduce(x, out=None if self.mode == "new" else out))
-            try:
-                self.operations[-1].wait()
-            except ac.MembershipChanged:
-                continue
-
-    def check(self):
-        for base, x, out, operation in zip(
-            self.base, self.inputs, self.outs, self.operations, strict=True
-        ):
-            if operation.contributors:
-                weight = sum(2**rank for rank in operation.contributors)
-                assert np.array_equal(operation.wait(), base * weight)
-            elif self.mode == "out":
-                assert (out == UNTOUCHED).all()
-            if not operation.contributors or self.mode in ("out", "new"):
-                assert np.array_equal(x, base * 2**self.comm.rank)
-        return [operation.contributors for operation in self.operations]
-
-
-def kill_rounds(comm, kills, seed):
-    timer, state = KillTimer(), {"round": 0, "kills": 0}
-    while (state := sync_until_size(comm, state, RANKS))["kills"] < kills:
-        rng = random.Random(f"{seed} {state['round']}")
-        nbytes, mode = SIZES[state["kills"] % len(SIZES)], rng.choice(MODES)
-        # Now and then a second rank dies at about the same time, perhaps during the recovery.
-        victims = {rank: rng.random() for rank in rng.sample(range(RANKS), rng.choice([1, 1, 2]))}
-        burst, seconds = Burst(comm, nbytes, mode), 0
-        for share in (0, 0, victims.get(comm.rank, 0)):
+    burst, seconds = None, 0
+    if comm.rank in ranks:
+        with scope() as among:
+            burst = kind(among, nbytes, rng)
+    for share in (0, 0, victims.get(comm.rank, 0)):
+        if burst:
             burst.prepare()
-            comm.barrier().wait()
+        comm.barrier().wait()
+        if burst:
             began = time.perf_counter()
             timer.set(share * seconds)
-            burst.run()
+            with scope() as among:
+                burst.run(among)
             timer.set(0)
             seconds = time.perf_counter() - began
-        record = {"round": state["round"], "nbytes": nbytes, "mode": mode, "saw": burst.check()}
-        with open(f"{comm.rank}.log", "a") as log:
-            print(json.dumps(record), file=log)
+    return burst, bool(group)
+
+
+def kill_rounds(comm, rounds, seed):
+    """Each of the `rounds` is played until somebody dies in it."""
+    timer, state = KillTimer(), {"tries": 0, "done": 0}
+    while (state := sync_until_size(comm, state, RANKS))["done"] < len(rounds):
+        number, nbytes = rounds[state["done"]]
+        rng = random.Random(f"{seed} {state['tries']}")
+        burst, is_group = play_round(comm, timer, BURSTS[number], nbytes, rng)
+        saw = burst and burst.check()
         comm.sync().wait()
-        state = {"round": state["round"] + 1, "kills": state["kills"] + (comm.size < RANKS)}
+        lost = sorted(set(range(RANKS)) - set(comm.members))
+        if burst:
+            record = {
+                "try": state["tries"],
+                "kind": type(burst).__name__,
+                "nbytes": burst.base[0].nbytes,
+                "algorithm": burst.algorithm,
+                "in a group": is_group,
+                "lost": lost,
+                "outlives": burst.outlives(lost),
+                "cut short": burst.is_collective and saw[-1] != burst.members,
+                "saw": saw if burst.is_collective else None,
+            }
+            with open(f"{comm.rank}.log", "a") as log:
+                print(json.dumps(record), file=log)
+        state = {"tries": state["tries"] + 1, "done": state["done"] + bool(lost)}
 
 
-@pytest.mark.parametrize("on_failure", ["raise", "shrink"])
-def test_survivors_agree_and_results_are_exact(jobs, request, on_failure):
-    kills, seed = request.config.getoption("kills") // 2, request.config.getoption("kill_seed")
-    seed = f"{seed} {on_failure}"
-    job = jobs.start(kill_rounds, RANKS, kills, seed, restarts=kills, on_failure=on_failure)
-    assert len(job.results(timeout=100 + 10 * kills)) == RANKS
+def choose_rounds(config, setting, on_failure):
+    """The two modes share out the kinds. However few kills are asked for, a transport gets all."""
+    count = math.ceil(config.getoption("kills") / len(SETTINGS) / len(MODES))
+    rng = random.Random(f"{config.getoption('kill_seed')} {setting}")
+    kinds = rng.sample(range(len(BURSTS)), len(BURSTS))
+    halves = kinds[::2], kinds[1::2]
+    own, other = halves if on_failure == MODES[0] else reversed(halves)
+    count = count if setting == "nodes" else max(count, len(own))
+    rng = random.Random(f"{rng.random()} {on_failure}")
+    return [((own + other)[n % len(kinds)], rng.choice(SIZES)) for n in range(count)]
 
-    rounds = defaultdict(list)
+
+@pytest.mark.parametrize("on_failure", MODES)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_survivors_agree_and_results_are_exact(jobs, request, setting, on_failure):
+    rounds = choose_rounds(request.config, setting, on_failure)
+    seed = f"{request.config.getoption('kill_seed')} {setting} {on_failure}"
+    ranks, transport = SETTINGS[setting]
+    options = {"restarts": len(rounds), "on_failure": on_failure, "transport": transport}
+    job = jobs.start(kill_rounds, ranks, rounds, seed, **options)
+    assert len(job.results(timeout=60 + 10 * len(rounds))) == RANKS
+
+    tries = defaultdict(list)
     for log in job.folder.glob("*.log"):
         for record in map(json.loads, log.read_text().splitlines()):
-            rounds[record["round"]].append(record)
-    for number, records in rounds.items():
-        assert all(record == records[0] for record in records), f"round {number}"
+            tries[record["try"]].append(record)
+    for records in tries.values():
+        assert all(record == records[0] for record in records), records
 
-    deadly = [records[0] for records in rounds.values() if len(records) < RANKS]
-    cut_short = [record for record in deadly if len(record["saw"][-1]) < RANKS]
-    assert len(deadly) == kills
-    assert len(cut_short) >= kills // 3
+    deadly = [record for record, *_ in tries.values() if record["lost"]]
+    cut_short = [record for record in deadly if record["cut short"]]
+    assert len(deadly) == len(rounds)
+    assert len(cut_short) >= len(rounds) // 3
     if on_failure == "shrink":
-        assert all(all(record["saw"]) for record in deadly)
-    print(
-        f"\n{on_failure}: {job.output.count('killed by SIGKILL')} kills in {len(deadly)} rounds; "
-        f"{len(cut_short)} cut an all-reduce short: {dict(Counter(r['mode'] for r in cut_short))}, "
-        f"by bytes {dict(sorted(Counter(r['nbytes'] for r in cut_short).items()))}"
-    )
+        assert all(all(record["saw"]) for record in deadly if record["outlives"])
+    print(f"\n{setting}, {on_failure}: {sum(len(r['lost']) for r in deadly)} kills", end="")
+    print(f" in {len(deadly)} rounds, of which {len(cut_short)} cut a collective short")
+    for key in ("kind", "nbytes", "algorithm", "in a group"):
+        print(f"  {key}: {dict(sorted(Counter(record[key] for record in cut_short).items()))}")
