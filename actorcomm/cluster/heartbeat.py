@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from actorcomm.actors import Actor, call_until_answered
 from actorcomm.cluster.uplink import Uplink
-from actorcomm.protocol.messages import POST, Arrived, Group, Stalled
+from actorcomm.protocol.messages import Arrived, Group, Stalled
+from actorcomm.protocol.stalls import NO_EXCHANGE
 
 FIRST_NOTICE_S = 5.0
 NOTICE_GROWTH = 4
@@ -25,12 +26,14 @@ class Wait(NamedTuple):
     exchange: int
     operation: str
     absent: tuple[int, ...]
+    is_moving: bool = False  # whether it has got further since it was last observed
 
 
 @dataclass(slots=True)
 class _Age:
     next_notice_s: float
-    ticks: int = -1
+    ticks: int = 0  # since it last moved
+    is_told: bool = False  # whether the node knows of it
 
 
 class StallClock:
@@ -38,24 +41,30 @@ class StallClock:
 
     def __init__(self, op_timeout: float) -> None:
         self.tick_s = min(LONGEST_TICK_S, op_timeout / 10)
-        self._op_timeout = op_timeout
+        self._op_timeout, self._first_notice_s = op_timeout, min(FIRST_NOTICE_S, op_timeout / 2)
         self._ages: dict[tuple[int, Group, int, bool], _Age] = {}
 
     def tick(self, waits: Iterable[Wait]) -> list[Arrived | Stalled]:
         older, self._ages = self._ages, {}
         reports: list[Arrived | Stalled] = []
-        for wait in waits:
-            key = (wait.view, wait.group, wait.exchange, not wait.absent)
-            age = self._ages[key] = older.get(key, _Age(min(FIRST_NOTICE_S, self._op_timeout / 2)))
-            age.ticks += 1
+        for view, group, exchange, operation, absent, is_moving in waits:
+            key = (view, group, exchange, not absent)
+            if (age := older.pop(key, None)) is None:  # Most are over by the next tick.
+                self._ages[key] = _Age(self._first_notice_s)
+                continue
+            if absent and (is_moving or not age.is_told):
+                age.is_told = True
+                reports.append(Arrived(view, group, exchange))
+            self._ages[key], age.ticks = age, age.ticks + 1
+            if is_moving:
+                age.ticks, age.next_notice_s = 0, self._first_notice_s
             seconds = round(age.ticks * self.tick_s, 6)
             overdue = seconds >= self._op_timeout
-            if age.ticks == 1 and wait.absent and wait.group != POST:
-                reports.append(Arrived(wait.view, wait.group, wait.exchange))
             if overdue or seconds >= age.next_notice_s:
                 age.next_notice_s *= NOTICE_GROWTH
-                reports.append(Stalled(*wait, seconds, overdue))
-        return reports
+                reports.append(Stalled(view, group, exchange, operation, absent, seconds, overdue))
+        over = [Arrived(key[0], key[1], NO_EXCHANGE) for key, age in older.items() if age.is_told]
+        return [*over, *reports]
 
 
 class Heartbeat(Actor[object]):

@@ -179,10 +179,13 @@ class Channel:
         name = head.operation._name
         if view is None or self._reported:
             return Wait(0 if view is None else view.number, self.group, 0, name, ())
-        if transport is None or party is None or not (places := transport.absent()):
+        if transport is None or party is None:
             return None
-        number, absent = self._progress().committed, tuple(party.ranks[p] for p in places)
-        return Wait(party.view.number, self.group, number, name, absent)
+        absent = tuple(party.ranks[place] for place in transport.absent())
+        if not absent and not transport.in_progress:
+            return None
+        number = self._progress().committed
+        return Wait(party.view.number, self.group, number, name, absent or party.ranks, not absent)
 
     # On a worker.
 

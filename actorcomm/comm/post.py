@@ -69,7 +69,7 @@ class Post:
         self._gone: set[Member] = set()
         self._known = (0, 0)  # the view, and the view of the last sync
         self._is_held_up = False
-        self._moved = 0
+        self._moved: dict[int, int] = {}  # by peer, when last observed
         self._closed: ActorcommError | None = None
         self._courier = open_courier(self)
 
@@ -149,14 +149,20 @@ class Post:
         self._wiring.give_up(error)
 
     def observe_wait(self) -> Wait | None:
-        requests, view = list(self._requests.values()), self._standing.view
-        oldest = next((each for each in requests if each.peer is not None), None)
-        if oldest is None or oldest.peer is None or view is None or self._courier is None:
+        """Of the oldest request whose peer is silent, or failing that, of the oldest."""
+        view, courier, requests = self._standing.view, self._courier, list(self._requests.values())
+        if not requests or view is None or courier is None:
             return None
-        before, self._moved = self._moved, self._courier.moved(oldest.peer)
-        if before != self._moved:
-            return None
-        return Wait(view.number, POST, oldest.serial, oldest.operation._name, (oldest.peer,))
+        if not self._standing.is_running:
+            return Wait(view.number, POST, 0, requests[0].operation._name, ())
+        oldest = {each.peer: each for each in reversed(requests) if each.peer is not None}
+        before, self._moved = self._moved, {peer: courier.moved(peer) for peer in oldest}
+        waits = [
+            Wait(view.number, POST, each.serial, each.operation._name, (peer,), is_moving)
+            for peer, each in oldest.items()
+            for is_moving in [self._moved[peer] != before.get(peer)]
+        ]
+        return min(waits, key=lambda wait: (wait.is_moving, wait.exchange), default=None)
 
     def close(self, error: ActorcommError) -> None:
         self._closed = error

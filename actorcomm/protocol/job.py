@@ -2,13 +2,15 @@
 
 import signal
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
 from actorcomm.protocol.membership import Membership
-from actorcomm.protocol.messages import LEFT, POST, Group, Member, NoHolder, Terms
+from actorcomm.protocol.messages import LEFT, Member, NoHolder, Terms
+from actorcomm.protocol.stalls import Stalls
 
 
 def name_signal(number: int) -> str:
@@ -26,8 +28,13 @@ class _Session:
     terms: Terms | None = None
     stateful: bool = False
     last_used_view: int = 0  # by the ranks that have ended well
-    arrivals: dict[Group, dict[Member, tuple[int, int]]] = field(default_factory=dict)
-    last_stalls: dict[Group, tuple[int, bool, int, float]] = field(default_factory=dict)
+    _stalls: Stalls = field(default_factory=lambda: Stalls(0))
+
+    @property
+    def stalls(self) -> Stalls:
+        if self._stalls.view != self.membership.view.number:
+            self._stalls = Stalls(self.membership.view.number)
+        return self._stalls
 
 
 @dataclass
@@ -159,8 +166,10 @@ class Job:
                 return session.membership.report(member, view, progress) + self._replace()
             case messages.Break(view):
                 return session.membership.break_off(view)
-            case messages.Arrived(view, group, exchange):
-                session.arrivals.setdefault(group, {})[member] = view, exchange
+            case messages.Arrived() | messages.Stalled() if process.condemned_for is not None:
+                pass  # Or two ranks that wait for each other would both be removed.
+            case messages.Arrived(view, group, exchange) if view == session.stalls.view:
+                session.stalls.arrive(member, group, exchange)
             case messages.Knock(door):
                 return session.membership.knock(member, door)
             case messages.Admit(view, door):
@@ -180,6 +189,7 @@ class Job:
         if process is None or process.condemned_for is not None:
             return []
         process.condemned_for = cause
+        process.session.stalls.forget(member)
         return [Kill(member)]
 
     def exited(self, member: Member, code: int) -> list[Action]:
@@ -304,22 +314,17 @@ class Job:
             return (
                 [] if stall.overdue else [Say(f"{notice} for the others to call {stall.operation}")]
             )
-        # A wait for peers says nothing about a change, which may have begun a moment ago.
-        named = [member for member in membership.remaining if member.rank in stall.absent]
-        # Over links, a rank cannot tell a peer that has not come from one that is held up too.
-        arrivals, here = session.arrivals.get(stall.group, {}), (stall.view, stall.exchange)
-        missing = [member for member in named if arrivals.get(member) != here]
-        absent = (missing or named) if stall.absent else membership.unreported
-        if stall.view != membership.view.number or not absent:
+        if stall.view != membership.view.number:
             return []
+        absent: Sequence[Member] = membership.unreported
+        if stall.absent:  # It says nothing about a change, which may have begun a moment ago.
+            named = [member for member in membership.remaining if member.rank in stall.absent]
+            absent = session.stalls.blame(waiter, stall, named)
         if stall.overdue:
             cause = f"was removed for keeping {stall.operation} waiting {stall.seconds:g} s"
             cause += " (op_timeout)"
             return [action for member in absent for action in self.condemn(member, cause)]
-        told = (stall.view, not stall.absent, stall.exchange, stall.seconds)
-        last = session.last_stalls.get(stall.group)
-        if last is not None and told <= last and stall.group != POST:
-            return []  # Every waiting rank reports the same stall.
-        session.last_stalls[stall.group] = told
+        if not absent or not session.stalls.is_news(stall):
+            return []
         who = name_ranks(member.rank for member in absent)
         return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}")]

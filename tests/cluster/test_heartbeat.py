@@ -1,5 +1,6 @@
 from actorcomm.cluster.heartbeat import StallClock, Wait
-from actorcomm.protocol.messages import JOB, Stalled
+from actorcomm.protocol.messages import JOB, Arrived, Group, Stalled
+from actorcomm.protocol.stalls import NO_EXCHANGE
 
 FOR_RANK_2 = Wait(view=1, group=JOB, exchange=7, operation="barrier()", absent=(2,))
 
@@ -22,3 +23,23 @@ def test_progress_or_a_halt_starts_the_clock_again():
     clock = StallClock(op_timeout=100)
     for wait in (FOR_RANK_2, FOR_RANK_2._replace(absent=()), FOR_RANK_2._replace(exchange=8)):
         assert notices(clock, wait, 99)[-1] == (80, False)
+
+
+def test_the_node_hears_of_a_wait_that_outlasts_a_tick_and_of_its_end():
+    clock, next_one = StallClock(op_timeout=100), FOR_RANK_2._replace(exchange=8)
+    ticks = [clock.tick(waits) for waits in ([FOR_RANK_2],) * 3 + ([next_one], [])]
+    assert ticks == [[], [Arrived(1, JOB, 7)], [], [Arrived(1, JOB, NO_EXCHANGE)], []]
+
+
+def test_a_wait_that_moves_says_so_and_is_timed_from_its_last_move():
+    clock, moving = StallClock(op_timeout=10), FOR_RANK_2._replace(is_moving=True)
+    assert notices(clock, FOR_RANK_2, 9) == [(5, False)]
+    assert [clock.tick([moving]) for _ in range(50)] == [[Arrived(1, JOB, 7)]] * 50
+    assert notices(clock, FOR_RANK_2, 9.5) == [(5, False), (10, True)]
+
+
+def test_waits_in_different_groups_have_their_own_clocks():
+    clock, other = StallClock(op_timeout=100), FOR_RANK_2._replace(group=Group((0, 2), 0))
+    notices(clock, FOR_RANK_2, 3)
+    reports = [report for _ in range(5) for report in clock.tick([other, FOR_RANK_2])]
+    assert [(type(r), r.group) for r in reports] == [(Arrived, other.group), (Stalled, JOB)]

@@ -1,10 +1,11 @@
 import pytest
 
 from actorcomm.protocol.actions import Retire, Send
-from actorcomm.protocol.membership import Membership, settle
+from actorcomm.protocol.membership import Membership, settle, settle_groups
 from actorcomm.protocol.messages import (
     JOB,
     Farewell,
+    Group,
     Halt,
     Install,
     Member,
@@ -173,3 +174,52 @@ def test_a_newcomer_is_not_admitted_to_an_empty_job(bereaved):
 def test_a_waiting_newcomer_leaves_without_a_change(bereaved):
     assert bereaved.leave(NEW_A, "left", 0, ()) == [Send(NEW_A, Farewell())]
     assert not bereaved.is_changing
+
+
+AB, BC, BC_TWIN = Group((0, 1), 0), Group((2, 1), 0), Group((2, 1), 1)
+
+
+@pytest.mark.parametrize(
+    ("survivors", "leavers", "settled"),
+    [
+        ({A: [(2, 3, AB)], B: [(2, 3, AB)], C: []}, [], {AB: 3}),
+        ({A: [(2, 3, JOB)], B: [(2, 3, JOB)], C: []}, [], {JOB: 2}),
+        ({A: [(0, 1, AB)], B: []}, [], {}),
+        ({A: [(2, 3, AB)], C: []}, [], {AB: 3}),
+        (
+            {B: [(1, 1, BC), (4, 5, BC_TWIN)], C: [(0, 1, BC), (4, 4, BC_TWIN)]},
+            [],
+            {BC: 1, BC_TWIN: 4},
+        ),
+        ({A: [(2, 2, AB)], C: []}, [[(3, 3, AB), (1, 1, BC)]], {AB: 3, BC: 1}),
+    ],
+)
+def test_each_group_is_settled_among_its_own_living_members(survivors, leavers, settled):
+    reports = {member: [Progress(*p) for p in own] for member, own in survivors.items()}
+    assert settle_groups(reports, [[Progress(*p) for p in own] for own in leavers]) == settled
+
+
+def test_a_member_hears_only_of_its_own_groups():
+    membership = formed(A, B, C, D)
+    membership.remove(D, "died")
+    membership.report(A, 1, [Progress(1, 1, AB)])
+    membership.report(B, 1, [Progress(1, 1, AB), Progress(2, 2, BC)])
+    *sends, _ = membership.report(C, 1, [Progress(2, 2, BC)])
+    assert [dict(send.message.settled) for send in sends] == [{AB: 1}, {AB: 1, BC: 2}, {BC: 2}]
+
+
+def test_a_break_is_one_change_that_all_hear_of_and_the_next_is_no_break(bereaved):
+    assert bereaved.break_off(1) == []
+    assert bereaved.break_off(2) + bereaved.break_off(2) == to([B, C], Halt(2))
+    install = Install(View(3, (B, C)), (), ((0, "died"),), breaks=True)
+    assert all_report(bereaved) == [*to([B, C], install), Retire(0, 2)]
+    bereaved.remove(C, "died")
+    assert not all_report(bereaved)[0].message.breaks
+
+
+def test_a_break_joins_a_running_change_and_reaches_a_founder_that_connects_later():
+    membership = formed(A, B, absent=[C])
+    membership.remove(A, "died")
+    assert membership.break_off(1) == []
+    assert all_report(membership)[0].message.breaks
+    assert membership.join(C)[1].message.breaks
