@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test lint soak bench clean
+.PHONY: demo test lint soak bench bench-shaped clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -22,8 +22,12 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_kills.py -s --timeout=3600 --kills=200
 
 bench: $(VENV)/.dev
-	$(BIN)/actorcomm bench all-reduce
+	$(BIN)/actorcomm bench collectives
 	$(BIN)/actorcomm bench recovery
+
+# It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
+bench-shaped: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.shaped $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info actorcomm/arrays/*.so

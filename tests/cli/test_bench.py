@@ -1,48 +1,132 @@
 """The benchmarks run, and their figures fit together. No test asserts a speed."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli.bench.all_reduce_rank import Library, measure
+from actorcomm.cli import app
+from actorcomm.cli.bench import turns
+from actorcomm.cli.bench.collective_rank import measure
+from actorcomm.cli.bench.collectives import COLLECTIVES, Seat
+from actorcomm.cli.bench.lineup import choose_peers
+from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import parse_size
+from actorcomm.cli.bench.work import Work
+from tests.jobs import ROOT
 
 
-def test_all_reduce_beside_both_peers(jobs):
-    job = jobs.command("bench", "all-reduce", "--sizes", "8,64K", "--rounds", 1, "--json")
-    assert job.exit_code() == 0, job.output
-    rows = json.loads(job.output)
-    assert [row["library"] for row in rows] == ["actorcomm", "MPICH", "Gloo"] * 4
-    assert [row["nbytes"] for row in rows] == [8] * 6 + [65536] * 6
+@pytest.fixture
+def bench(monkeypatch):
+    """Runs a command in this process, with the shortest turns."""
+    monkeypatch.setattr(turns, "TURN_S", 0)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+    def run(line):
+        result = CliRunner().invoke(app, ["bench", *line.split()], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run
+
+
+def test_every_collective_beside_both_peers(bench):
+    figures = json.loads(bench("collectives -n3 --sizes 8,96K --rounds 1 --json"))
+    rows = figures["rows"]
+    assert [row["library"] for row in rows] == ["actorcomm", "MPICH", "Gloo"] * 23
+    assert {row["collective"] for row in rows} == set(COLLECTIVES)
+    assert {row["nbytes"] for row in rows if row["collective"] == "scatter"} == {12, 96 << 10}
+    factors = {"all-reduce": 4 / 3, "reduce": 1, "broadcast": 1, "send-recv": 1}
     for number, row in enumerate(rows):
-        assert row["algorithm_gb_s"] * row["seconds"] * 1e9 == pytest.approx(row["nbytes"])
-        ours = rows[number - number % 3]
-        assert row["our_speedup"] == pytest.approx(row["seconds"] / ours["seconds"])
+        rate, ours = row["algorithm_gb_s"], rows[number - number % 3]
+        assert rate * row["seconds"] * 1e9 == pytest.approx(row["nbytes"])
+        assert row["bus_gb_s"] == pytest.approx(rate * factors.get(row["collective"], 2 / 3))
+        if row is not ours:
+            assert row["our_speedup"] == pytest.approx(row["seconds"] / ours["seconds"])
+    large = [row["our_speedup"] for row in rows if row["nbytes"] > 12 and row["our_speedup"]]
+    assert [mean["our_speedup"] for mean in figures["means"]] == pytest.approx(large)
 
 
-def test_the_table_shows_bus_bandwidth(jobs):
-    job = jobs.command("bench", "all-reduce", "-n3", "--sizes=1MiB", "--rounds=1", "--peers=none")
-    assert job.exit_code() == 0, job.output
-    rows = [line.split() for line in job.output.splitlines() if "1 MiB" in line]
-    assert len(rows) == 2
-    for *_, algorithm, bus in rows:
-        assert float(bus) == pytest.approx(float(algorithm) * 4 / 3, abs=0.002)
+def test_the_table_says_when_mpi_has_another_medium(bench):
+    table = bench("broadcast --nodes 2 -n3 --sizes 64K --rounds 1 --peers mpi")
+    assert "broadcast: 3 ranks on 2 nodes, shared memory and TCP" in table
+    assert "the speed of MPICH (shared memory): geometric mean from 64 KiB up" in table
+
+
+def test_mpi_is_no_peer_over_tcp_unless_asked():
+    assert choose_peers(None, Placement.on_loopback(2, 1, "tcp")) == ["gloo"]
+    assert choose_peers(None, Placement.on_loopback(2, 2, "auto")) == ["gloo"]
+
+
+def test_auto_beside_the_fixed_algorithms(bench):
+    line = "all-gather --transport tcp --algorithms all --sizes 64K --rounds 1 --json"
+    auto, *fixed = json.loads(bench(line))["rows"]
+    assert [row["algorithm"] for row in fixed] == list(COLLECTIVES["all-gather"].algorithms)
+    assert auto["ran_most"] in COLLECTIVES["all-gather"].algorithms
+    best = min(row["seconds"] for row in fixed)
+    assert auto["auto_over_best_fixed"] == pytest.approx(auto["seconds"] / best)
+
+
+@pytest.mark.usefixtures("network")
+def test_the_share_of_a_shaped_line():
+    flags = "--rate 0.5 --only broadcast --sizes 64K --rounds 1 --peers none --json"
+    command = [sys.executable, "-m", "benchmarks.shaped", *flags.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    [row] = json.loads(done.stdout)["rows"]
+    assert row["line_rate_share"] == pytest.approx(65536 * 8 / row["seconds"] / 0.5e9)
+
+
+def test_the_fewest_bytes_through_a_hosts_link():
+    expected = {"all-reduce": 18, "broadcast": 12, "all-gather": 9, "all-to-all": 18}
+    for name, nbytes in expected.items():
+        assert COLLECTIVES[name].link_bytes(12, hosts=4, ranks_per_host=2) == nbytes
 
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_a_wrong_sum_is_noticed(in_place):
-    def doubles(x, out, times):
-        np.multiply(x, 2, out=out)
-
-    pattern, x = np.arange(8.0), np.empty(8)
-    arrays = [pattern, x, x if in_place else np.empty(8)]
-    assert not measure(Library("wrong", 1, lambda: None, doubles), 2, arrays, times=1)[1]
+    work = Work(COLLECTIVES["all-reduce"], Seat(1, 2, 8), in_place)
+    assert not measure(work, lambda _: np.multiply(work.x, 2, out=work.out), lambda: None, 1)[1]
 
 
-def test_recovery_reports_a_stall_for_each_kill(jobs):
-    job = jobs.command("bench", "recovery", "-n", 3, "--kills", 2, "--json")
+def test_misplaced_missing_and_stale_parts_are_noticed():
+    first, second = (Work(COLLECTIVES["all-to-all"], Seat(rank, 2, 2), False) for rank in (0, 1))
+    first.refill()
+    second.refill()
+    right = [first.x[:1].copy(), second.x[:1].copy()]
+    assert first.is_right(right)
+    for wrong in (right[::-1], right[:1], first.x, None):
+        assert not first.is_right(wrong)
+    first.refill()
+    assert not first.is_right(right)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("collectives --only allreduce", "each collective must be one of all-reduce"),
+        ("barrier --algorithms all", "no choice of algorithm in barrier"),
+        ("broadcast --algorithms torus", "each algorithm must be one of"),
+        ("broadcast --algorithms auto", "auto needs a rival"),
+        ("reduce --peers nccl", "each peer must be one of"),
+        ("reduce --transport udp", "--transport must be one of"),
+        ("reduce --nodes 3", "3 nodes need at least 3 ranks"),
+        ("recovery --nodes 2 --transport shm", "cannot join several nodes"),
+        ("send-recv -n1", "needs 2 ranks"),
+    ],
+)
+def test_bad_options_are_refused(bench, line, message):
+    with pytest.raises(ac.InvalidArgument, match=message):
+        bench(line)
+
+
+@pytest.mark.parametrize("flags", [[], ["--nodes=2", "--transport=tcp"]], ids=["shm", "tcp"])
+def test_recovery_reports_a_stall_for_each_kill(jobs, flags):
+    job = jobs.command("bench", "recovery", "-n", 3, "--kills", 2, "--json", *flags)
     assert job.exit_code() == 0, job.output
     stalls = json.loads(job.output)
     assert len(stalls) == 2

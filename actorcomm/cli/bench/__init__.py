@@ -2,8 +2,11 @@
 
 import typer
 
-from actorcomm.cli.bench import all_reduce, recovery
+from actorcomm.cli.bench import commands, recovery
+from actorcomm.cli.bench.collectives import COLLECTIVES
 
 app = typer.Typer(no_args_is_help=True, help="Measure this machine.")
-app.command("all-reduce")(all_reduce.all_reduce)
+app.command("collectives")(commands.collectives)
+for _name, _collective in COLLECTIVES.items():
+    app.command(_name, help=_collective.summary)(commands.command_for(_name))
 app.command("recovery")(recovery.recovery)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -48,15 +47,14 @@ class Line:
             self._file.close()
 
 
-def our_launcher(ranks: int, restarts: int = 0) -> list[str]:
-    return [sys.executable, "-m", "actorcomm", "run", f"--ranks={ranks}", f"--restarts={restarts}"]
-
-
 class Crew:
-    """Runs `command` with the address to call as its last argument."""
+    """Runs each of the `commands` with the address to call as its last argument."""
 
-    def __init__(self, name: str, command: Sequence[str], ends_by_itself: bool = True) -> None:
-        self.name, self._command, self._ends_by_itself = name, command, ends_by_itself
+    def __init__(
+        self, name: str, commands: Sequence[Sequence[str]], ends_by_itself: bool = True
+    ) -> None:
+        self.name, self._commands, self._ends_by_itself = name, commands, ends_by_itself
+        self._launchers: list[subprocess.Popen[bytes]] = []
         self.lines: list[Line] = []
 
     def __enter__(self) -> Self:
@@ -67,13 +65,15 @@ class Crew:
             self._listener.listen(1024)
             self._listener.settimeout(0.2)
             self._log = stack.enter_context(open(f"{folder}/log", "a+", errors="replace"))
-            self._launcher = subprocess.Popen(
-                [*self._command, f"{folder}/bench"],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-            )
             stack.callback(self._stop)
+            for command in self._commands:
+                launcher = subprocess.Popen(
+                    [*command, f"{folder}/bench"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=subprocess.STDOUT,
+                )
+                self._launchers.append(launcher)
             self._cleanup = stack.pop_all()
         return self
 
@@ -82,7 +82,7 @@ class Crew:
 
     def accept(self) -> Line:
         deadline = time.monotonic() + TIMEOUT_S
-        while self._launcher.poll() is None and time.monotonic() < deadline:
+        while all(each.poll() is None for each in self._launchers) and time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 connection, _ = self._listener.accept()
                 connection.settimeout(TIMEOUT_S)
@@ -109,14 +109,17 @@ class Crew:
 
     def _stop(self) -> None:
         if not self._ends_by_itself:
-            self._launcher.terminate()
+            for launcher in self._launchers:
+                launcher.terminate()
         for line in self.lines:
             line.close()
         self._listener.close()
-        for end in (self._launcher.terminate, self._launcher.kill):
-            try:
-                self._launcher.wait(STOP_S)
-                return
-            except subprocess.TimeoutExpired:
-                end()
-        self._launcher.wait()
+        for end in (subprocess.Popen.terminate, subprocess.Popen.kill):
+            deadline = time.monotonic() + STOP_S
+            for launcher in self._launchers:
+                try:
+                    launcher.wait(max(0, deadline - time.monotonic()))
+                except subprocess.TimeoutExpired:
+                    end(launcher)
+        for launcher in self._launchers:
+            launcher.wait()

@@ -11,7 +11,9 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli.bench.crew import Crew, Line, our_launcher
+from actorcomm.cli.bench.crew import Crew, Line
+from actorcomm.cli.bench.options import Nodes, Transport
+from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import format_size, parse_size
 from actorcomm.errors import ActorcommError
 
@@ -22,17 +24,22 @@ def recovery(
     ranks: Annotated[int, typer.Option("--ranks", "-n", min=2)] = 4,
     kills: Annotated[int, typer.Option(min=1)] = 20,
     size: Annotated[str, typer.Option(help="Of the array that is reduced.")] = "1MiB",
+    transport: Transport = "auto",
+    nodes: Nodes = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print each stall, in seconds.")] = False,
 ) -> None:
     """Time from a rank's SIGKILL until all survivors have committed an all-reduce without it."""
     nbytes = parse_size(size)
-    command = [*our_launcher(ranks, restarts=kills), *_RANK, str(nbytes)]
-    with Crew("actorcomm", command, ends_by_itself=False) as crew:
+    placement = Placement.on_loopback(ranks, nodes, transport)
+    with (
+        placement.commands([*_RANK, str(nbytes), transport], restarts=kills) as commands,
+        Crew("actorcomm", commands, ends_by_itself=False) as crew,
+    ):
         stalls = _kill_in_turn(crew, ranks, kills)
     if as_json:
         print(json.dumps(stalls))
         return
-    print(f"{kills} kills among {ranks} ranks that reduce {format_size(nbytes)}")
+    print(f"{kills} kills during all-reduces of {format_size(nbytes)}: {placement}")
     low, median, high = (1000 * pick(stalls) for pick in (min, statistics.median, max))
     print(f"stall: median {median:.1f} ms, shortest {low:.1f} ms, longest {high:.1f} ms")
 

@@ -10,10 +10,10 @@ import actorcomm as ac
 from actorcomm.cli.bench.crew import Line
 
 
-def main(nbytes: int, address: str) -> None:
+def main(nbytes: int, transport: str, address: str) -> None:
     line = Line.to_benchmark(address)
     pattern = np.resize(np.arange(1021, dtype=np.float32), nbytes // 4)
-    with ac.connect() as comm:
+    with ac.connect(transport=transport) as comm:
         line.send(rank=comm.rank, pid=os.getpid())
         x, total = pattern + comm.rank, np.empty_like(pattern)
         contributors: tuple[int, ...] = ()
@@ -32,4 +32,4 @@ def main(nbytes: int, address: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])

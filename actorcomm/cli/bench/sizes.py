@@ -21,4 +21,5 @@ def parse_size(text: str) -> int:
 
 
 def format_size(nbytes: int) -> str:
-    return next(f"{nbytes // size} {unit}" for unit, size in _UNITS.items() if nbytes % size == 0)
+    unit = next((unit for unit, size in _UNITS.items() if nbytes and nbytes % size == 0), "B")
+    return f"{nbytes // _UNITS[unit]} {unit}"

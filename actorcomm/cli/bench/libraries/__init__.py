@@ -1,0 +1,1 @@
+"""How each library makes each call. A rank imports only the module of its own."""

@@ -1,0 +1,59 @@
+"""Which libraries take part in a benchmark of collectives, and starting them."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+
+from actorcomm.cli.bench.crew import Crew
+from actorcomm.cli.bench.placement import Placement
+from actorcomm.errors import InvalidArgument, require_choice
+
+_RANK = ["-m", "actorcomm.cli.bench.collective_rank"]
+_REMEDIES = {"mpi": "pip install mpich mpi4py", "gloo": "pip install torch"}
+
+
+def choose_peers(named: Sequence[str] | None, placement: Placement) -> list[str]:
+    """Unless they are named, those that are installed and would use the same medium."""
+    installed = {"mpi": _mpiexec() and find_spec("mpi4py"), "gloo": find_spec("torch")}
+    alike = ["gloo"] if placement.uses_tcp else list(_REMEDIES)
+    wanted = alike if named is None else named
+    for peer in wanted:
+        require_choice("each peer", peer, [*_REMEDIES, "none"])
+        if peer == "mpi" and placement.bits_per_second:
+            raise InvalidArgument("MPI would not use the shaped links; choose gloo or none")
+        if peer in _REMEDIES and not installed[peer]:
+            missing = f"{peer} is not installed; `{_REMEDIES[peer]}` adds it"
+            if named is not None:
+                raise InvalidArgument(missing)
+            print(missing, file=sys.stderr)
+    return [peer for peer in _REMEDIES if peer in wanted and installed[peer]]
+
+
+@contextlib.contextmanager
+def start_crews(peers: Sequence[str], placement: Placement) -> Iterator[list[Crew]]:
+    """Ours, and then each peer's."""
+    ranks = str(placement.ranks)
+    with contextlib.ExitStack() as stack:
+        crews = {}
+        for library in ("ours", *peers):
+            script = [*_RANK, library, ranks, placement.transport, placement.interface]
+            if library == "mpi":
+                commands = [[str(_mpiexec()), "-n", ranks, sys.executable, *script]]
+            else:
+                commands = stack.enter_context(placement.commands(script))
+            name = "actorcomm" if library == "ours" else library
+            crews[library] = stack.enter_context(Crew(name, commands))
+        for crew in crews.values():
+            for _ in range(placement.ranks):
+                crew.name = crew.hear(crew.accept())["name"]
+        if "mpi" in crews and placement.uses_tcp:
+            crews["mpi"].name += " (shared memory)"
+        yield list(crews.values())
+
+
+def _mpiexec() -> str | None:
+    beside_python = os.path.dirname(sys.executable)
+    return shutil.which("mpiexec", path=beside_python) or shutil.which("mpiexec")
