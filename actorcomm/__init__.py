@@ -1,5 +1,8 @@
 """Collective communication and distributed training that keep going when a rank dies."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from actorcomm import compression, optim
 from actorcomm.actors import Actor, Child, Ref, Supervisor, run
 from actorcomm.comm.operation import Operation
@@ -22,6 +25,16 @@ from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.connect import connect
 from actorcomm.training.step import Step
 from actorcomm.training.trainer import ArrayTrainer
+
+if TYPE_CHECKING:
+    from actorcomm import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":  # Only tests should pay for loading it.
+            return importlib.import_module("actorcomm.testing")
+        raise AttributeError(f"module 'actorcomm' has no attribute {name!r}")
+
 
 __all__ = [
     "Actor",

@@ -3,19 +3,17 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import queue
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-import uvloop
+from actorcomm.actors.platform import this_thread
 
 T = TypeVar("T")
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, on uvloop."""
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+    with asyncio.Runner(loop_factory=this_thread.platform.new_loop) as runner:
         return runner.run(main)
 
 
@@ -23,16 +21,15 @@ class LoopThread:
     """An event loop on a thread of its own, which the caller's compute cannot block."""
 
     def __init__(self, name: str) -> None:
-        self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self.loop = this_thread.platform.new_loop()
+        self._join = this_thread.platform.start_thread(name, self._run)
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def stop(self) -> None:
         self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join()
+        self._join()
 
     def _run(self) -> None:
         # The runner cancels the tasks that are left, and closes the loop.
@@ -49,12 +46,11 @@ class Worker:
     """
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        self._put = this_thread.platform.start_worker(name)
 
     def post(self, job: Callable[[], object]) -> None:
         """Queue a job that handles its own errors."""
-        self._jobs.put(job)
+        self._put(job)
 
     async def run(self, job: Callable[..., T], *args: Any) -> T:
         loop = asyncio.get_running_loop()
@@ -81,9 +77,4 @@ class Worker:
         return await result
 
     def stop(self) -> None:
-        self._jobs.put(None)
-
-    def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            job()
-            del job  # An idle worker must not keep the last job's arrays alive.
+        self._put(None)

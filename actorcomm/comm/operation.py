@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
-T = TypeVar("T", covariant=True)
+from actorcomm.actors.platform import this_thread
 
-SIGNAL_CHECK_S = 0.25
+T = TypeVar("T", covariant=True)
 
 
 class Operation(Generic[T]):
@@ -24,6 +23,7 @@ class Operation(Generic[T]):
     __slots__ = (
         "_error",
         "_name",
+        "_platform",
         "_seen",
         "_value",
         "_wakers",
@@ -45,7 +45,9 @@ class Operation(Generic[T]):
         self._name = name
         self._value = value
         self._error: BaseException | None = None
-        self._wakers: list[Callable[[], object]] | None = None if contributors else []
+        self._wakers: list[Callable[[], object]] | None = None
+        if not contributors:
+            self._wakers, self._platform = [], this_thread.platform
         self.contributors = contributors
         self.bytes_sent = bytes_sent
         self.algorithm = algorithm
@@ -73,6 +75,8 @@ class Operation(Generic[T]):
 
     def __del__(self) -> None:
         if not getattr(self, "_seen", True):  # Ctrl-C can cut __init__ short.
+            if hasattr(self, "_platform") and self._platform.is_killed:
+                return
             failed = f" It failed: {self._error}" if self._error else ""
             warnings.warn(
                 f"nobody waited for {self._name}; `await` it or call .wait().{failed}",
@@ -81,15 +85,10 @@ class Operation(Generic[T]):
             )
 
     def _block(self) -> None:
-        done = threading.Lock()
-        done.acquire()
-        if self._on_done(done.release):
-            # A Ctrl-C that lands just before the thread sleeps does not wake it.
-            while not done.acquire(timeout=SIGNAL_CHECK_S):
-                pass
+        this_thread.platform.wait(self._on_done)
 
     async def _until_done(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop = this_thread.platform.running_loop()
         done = asyncio.Event()
 
         def wake() -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import atexit
-import concurrent.futures
 import contextlib
 import os
 import sys
 from collections.abc import Iterator
 
+from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
@@ -17,7 +17,7 @@ from actorcomm.transports.assembly import TRANSPORTS
 
 SHORTEST_TIMEOUT_S = 0.1
 
-_open: set["Connection"] = set()
+_open: dict["Connection", Platform] = {}
 
 
 def connect(
@@ -53,6 +53,7 @@ class Connection:
     def __enter__(self) -> Communicator:
         tree = self._begin()
         try:
+            this_thread.platform.wait_for(tree.joined)
             tree.joined.result()
         except BaseException:
             self._end(tree)
@@ -60,9 +61,10 @@ class Connection:
         return Communicator(tree)
 
     async def __aenter__(self) -> Communicator:
+        loop = this_thread.platform.running_loop()
         tree = self._begin()
         try:
-            await asyncio.wrap_future(tree.joined)
+            await asyncio.wrap_future(tree.joined, loop=loop)
         except BaseException:
             self._end(tree)
             raise
@@ -72,6 +74,7 @@ class Connection:
         if (tree := self._tree) is not None:
             with self._closing(tree):
                 tree.leave(_as_failure(error))
+                this_thread.platform.wait_for(tree.left)
                 tree.left.result()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -87,7 +90,7 @@ class Connection:
         except BaseException as interruption:
             # Give up the pending operations, but let peers finish with this rank's buffers.
             tree.leave(interruption)
-            concurrent.futures.wait([tree.left])
+            this_thread.platform.wait_for(tree.left)
             raise
         finally:
             self._end(tree)
@@ -96,12 +99,12 @@ class Connection:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
         self._tree = RankTree(find_venue(), self._settings)
-        _open.add(self)
+        _open[self] = this_thread.platform
         return self._tree
 
     def _end(self, tree: RankTree) -> None:
         self._tree = None
-        _open.discard(self)
+        _open.pop(self, None)
         tree.stop()
 
     def _forsake(self) -> None:
@@ -120,15 +123,21 @@ def _as_failure(error: BaseException | None) -> BaseException | None:
     return None if is_success or isinstance(error, GeneratorExit) else error
 
 
+def leave_open_connections(error: BaseException | None) -> None:
+    """At the end of a process, real or simulated."""
+    for connection, platform in list(_open.items()):
+        if platform is this_thread.platform:
+            connection.__exit__(None, error, None)
+
+
 @atexit.register
 def _leave_at_exit() -> None:
-    for connection in list(_open):
-        connection.__exit__(None, getattr(sys, "last_value", None), None)
+    leave_open_connections(getattr(sys, "last_value", None))
 
 
 def _forsake_after_fork() -> None:
     while _open:
-        _open.pop()._forsake()
+        _open.popitem()[0]._forsake()
 
 
 os.register_at_fork(after_in_child=_forsake_after_fork)

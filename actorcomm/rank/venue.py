@@ -1,5 +1,6 @@
 """Where a rank runs: what gives it its link to the node, its transports and its courier."""
 
+from contextvars import ContextVar
 from typing import Protocol
 
 from actorcomm.arrays.pool import BufferPool
@@ -46,8 +47,11 @@ class ProcessVenue:
         return LinkCourier(self._ticket.member, broker, transport == "tcp", pool, mailroom)
 
 
+assigned_venue: ContextVar[Venue | None] = ContextVar("assigned_venue", default=None)
+
+
 def find_venue() -> Venue:
-    return ProcessVenue(find_ticket())
+    return assigned_venue.get() or ProcessVenue(find_ticket())
 
 
 def _broker(ticket: Ticket, session: int, view: int) -> BrokerClient:
