@@ -111,7 +111,8 @@ class SimulatedLane:
     def _interpret(self) -> int | None:
         """None if it has to wait, or the process has died."""
         if self._awaited is not None:
-            self._awaited.on_arrival = self._awaited = None
+            self._awaited.on_arrival = None
+            self._awaited = None
         length = len(self._program) // _INSTRUCTION.size
         while True:
             if self._position == self._fatal_position:

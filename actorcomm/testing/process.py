@@ -49,7 +49,12 @@ class Process(Platform):
 
     def start_thread(self, name: str, body: Action) -> Action:
         ended = Latch(self.scheduler)
-        self.spawn(name, lambda: (body(), ended.open()))
+
+        def live() -> None:
+            body()
+            ended.open()
+
+        self.spawn(name, live)
         return ended.wait
 
     def start_worker(self, name: str) -> Callable[[Action | None], None]:

@@ -175,7 +175,8 @@ class _Simulation:
         elif fault.during is None:
             self._node.kill(process)
         else:
-            process.exchanges_to_live = self._rng.randrange(fault.during)
+            left = self._rng.randrange(fault.during)
+            process.exchanges_to_live = min(left, process.exchanges_to_live)
 
     def _main(self, process: Process) -> None:
         if process.is_killed:
