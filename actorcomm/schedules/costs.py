@@ -42,6 +42,20 @@ def cost(kind: Kind, algorithm: str, root: int | None, network: Network) -> Cost
     return Cost(*map(sum, zip(Cost(0, 0, 0), *costs, strict=True)))
 
 
+@lru_cache(16)
+def meeting_s(network: Network) -> float:
+    """The latencies along the longest path through a greeting, or a closing."""
+    nodes, size = network.nodes, len(network.nodes)
+    heard_at = [0.0] * size
+    for reach in flows.doublings(size):
+        givers = [(member + reach) % size for member in range(size)]
+        heard_at = [
+            max(heard_at[me], heard_at[giver] + network.link(nodes[me], nodes[giver]).latency_s)
+            for me, giver in enumerate(givers)
+        ]
+    return max(heard_at)
+
+
 def phases(kind: Kind, algorithm: str, root: int | None, network: Network) -> list[Phase]:
     """Who sends whom how much, without building any member's program."""
     layout, size = network.layout, len(network.nodes)

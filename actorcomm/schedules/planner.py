@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from actorcomm.arrays.dtypes import is_narrow_float
 from actorcomm.schedules import costs
 from actorcomm.schedules.algorithms import Choice, reduces_once
-from actorcomm.schedules.network import Link, LinkHistory, Pair
+from actorcomm.schedules.network import LARGEST_PIECE_BYTES, Link, LinkHistory, Pair
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.topology import torus_sides
 
@@ -92,6 +92,9 @@ class Planner:
     def choose(self, pattern: Pattern) -> Choice:
         if self._is_free(pattern):
             return self._contest(pattern).next.choice
+        if pattern.kind is Kind.ALL_TO_ALL and pattern.algorithm == "linear":
+            # Only a survey asks for this. In pieces, it would take their latencies for bandwidth.
+            return Choice("linear", self.network.layout, LARGEST_PIECE_BYTES)
         return self._choice("linear" if pattern.algorithm == "auto" else pattern.algorithm)
 
     def predict(self, pattern: Pattern) -> tuple[str, float]:
@@ -100,8 +103,7 @@ class Planner:
             best = self._contest(pattern).leader
         else:
             best = self._candidate(pattern, self.choose(pattern).algorithm)
-        # The greeting and the closing are each a gather of next to nothing.
-        meeting = costs.cost(Kind.ALL_GATHER, "tree", None, self.network).latency_s
+        meeting = costs.meeting_s(self.network)
         return best.choice.algorithm, best.factor * best.predicted(pattern.nbytes) + 2 * meeting
 
     def observe(self, pattern: Pattern, seconds: float) -> None:
@@ -109,7 +111,9 @@ class Planner:
         if not self._is_free(pattern):
             return
         is_slow = self._contest(pattern).record(pattern.nbytes, seconds)
-        self._slow_calls = self._slow_calls + 1 if is_slow else 0
+        # A slowdown stays noted until a survey, though a rival that avoids the link may take over.
+        if self._slow_calls < SLOWDOWN_CALLS:
+            self._slow_calls = self._slow_calls + 1 if is_slow else 0
         self._busy_s += seconds
         if not self.network.measured:
             self.survey_due = self._busy_s >= FIRST_SURVEY_AFTER_S
