@@ -134,3 +134,8 @@ def test_training_is_the_same_through_kills(seed):
     for weights in result.values.values():
         assert weights.tobytes() == result.values[0].tobytes()
         np.testing.assert_allclose(weights, undisturbed, rtol=1e-9)
+
+
+def test_1024_ranks_start_and_reduce():
+    result = simulate(lambda comm: comm.all_reduce(comm.rank).wait(), [8] * 128)
+    assert result.values == dict.fromkeys(range(1024), 1023 * 512)
