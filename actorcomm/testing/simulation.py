@@ -29,7 +29,7 @@ MAX_QUOTED_LOG_LINES = 10
 
 
 class Stuck(ActorcommError):
-    """A simulated job did not end: its ranks wait for each other, or need more `time_limit`."""
+    """A simulated job did not end: a rank waits for ever, or the job needs more `time_limit`."""
 
 
 @dataclass(frozen=True)
@@ -219,8 +219,6 @@ class _Simulation:
             limit = f"time_limit ({self._time_limit:g} virtual seconds)"
             where = describe(p for p in self._node.processes.values() if not p.has_exited)
             raise Stuck(self._with_log(f"the job did not end within {limit}.\n{where}"))
-        if any("(op_timeout)" in each.cause and not each.forgiven for each in job.failures):
-            raise Stuck(self._with_log("ranks waited for each other until op_timeout"))
         values, log = dict(sorted(self._values.items())), tuple(self._node.log)
         sent = fabric.bytes_sent, fabric.bytes_between_nodes
         return Result(values, seconds, *sent, log, job.exit_code)

@@ -140,8 +140,8 @@ def test_an_exit_code_is_reported():
     assert (result.values, result.exit_code) == ({0: None}, 3)
 
 
-def test_ranks_that_wait_for_each_other_are_stuck():
-    with pytest.raises(Stuck, match=r"(?s)op_timeout.*recv\(source="):
+def test_ranks_that_wait_for_each_other_end_at_op_timeout():
+    with pytest.raises(ac.MembershipChanged, match=r"keeping recv.* waiting 20 s \(op_timeout"):
         simulate(lambda comm: comm.recv(1 - comm.rank).wait(), 2, op_timeout=20)
 
 
