@@ -40,7 +40,7 @@ class _Request:
     epoch: int
     packed: values.Packed | None = None  # of a send
     is_started: bool = False
-    is_sent: bool = False
+    sent_to: Member | None = None
     patient: bool = True  # about a confirmation from a rank that has left
     timer: asyncio.TimerHandle | None = None
     taken: Message | None = None
@@ -57,11 +57,8 @@ class Post:
         op_timeout: float,
     ) -> None:
         self._standing, self._wiring, self._op_timeout = standing, wiring, op_timeout
-        self._loop, self._inbox, self._serials = (
-            asyncio.get_running_loop(),
-            Inbox(),
-            itertools.count(),
-        )
+        self._loop, self._inbox = asyncio.get_running_loop(), Inbox()
+        self._serials = itertools.count()
         self._errands: deque[Callable[[], None]] = deque()
         self._requests: dict[int, _Request] = {}  # all that are not done, oldest first
         self._receipts: dict[object, list[_Request]] = {}  # those that wait, by address
@@ -121,20 +118,11 @@ class Post:
     # On the rank's loop.
 
     def advance(self) -> None:
-        standing = self._standing
-        if not standing.is_running or standing.view is None:
-            self._is_held_up = True
-            return
-        if self._known != (known := (standing.view.number, standing.synced_view)):
-            self._known, self._is_held_up = known, True
-            self._catch_up()
-        if self._is_held_up:
-            self._is_held_up, self._receipts = False, {}
-            for request in list(self._requests.values()):
-                if request.is_started and request.serial in self._requests:
-                    self._try(request)
-        while self._errands:
-            self._errands.popleft()()
+        """A failure here is this rank's alone. It must leave, or its peers would wait for it."""
+        try:
+            self._advance()
+        except Exception as error:
+            self.fail(error)
 
     def has_room(self, sender: Member) -> bool:
         return self._inbox.has_room(sender.rank)
@@ -156,6 +144,7 @@ class Post:
         if not self._standing.is_running:
             return Wait(view.number, POST, 0, requests[0].operation._name, ())
         oldest = {each.peer: each for each in reversed(requests) if each.peer is not None}
+        oldest.pop(self._standing.member.rank, None)
         before, self._moved = self._moved, {peer: courier.moved(peer) for peer in oldest}
         waits = [
             Wait(view.number, POST, each.serial, each.operation._name, (peer,), is_moving)
@@ -172,6 +161,34 @@ class Post:
             self._end(request, error=type(error)(*error.args))
         self._inbox = Inbox()
 
+    def _advance(self) -> None:
+        standing = self._standing
+        if not standing.is_running or standing.view is None:
+            self._is_held_up = True
+            return
+        if not self._is_current:
+            self._known, self._is_held_up = (standing.view.number, standing.synced_view), True
+            self._catch_up()
+        if self._is_held_up:
+            self._is_held_up, self._receipts = False, {}
+            for request in list(self._requests.values()):
+                if request.is_started and request.serial in self._requests:
+                    self._try(request)
+        while self._errands:
+            self._errands.popleft()()
+
+    @property
+    def _is_current(self) -> bool:
+        """Views and syncs end on another thread, which then has `advance` called."""
+        standing, view = self._standing, self._standing.view
+        known = view is not None and self._known == (view.number, standing.synced_view)
+        return known and standing.is_running
+
+    def _is_wanted(self, message: Message) -> bool:
+        standing, sender = self._standing, message.sender
+        is_dropped = sender in self._gone and sender not in standing.members
+        return message.era >= standing.mended_view and not is_dropped
+
     def _catch_up(self) -> None:
         standing, view = self._standing, self._standing.view
         assert view is not None
@@ -184,8 +201,7 @@ class Post:
                 in_order = standing.causes.get(member.rank) == LEFT
                 delay_s = CONFIRMATION_GRACE_S if in_order else 0
                 self._loop.call_later(delay_s, self._courier.forget, member)
-        dropped = self._gone.difference(standing.members)
-        self._inbox.keep_only(lambda m: m.era >= standing.mended_view and m.sender not in dropped)
+        self._inbox.keep_only(self._is_wanted)
         if self._courier is not None:
             self._courier.resume()
 
@@ -196,6 +212,8 @@ class Post:
 
     def _try(self, request: _Request) -> None:
         verdict = self._judge(request, needs=())
+        if not self._is_current:  # The inbox may hold what a sync has just dropped.
+            verdict = "wait"
         if verdict == "run":
             verdict = (
                 self._try_receipt(request) if request.packed is None else self._try_send(request)
@@ -209,17 +227,17 @@ class Post:
     def _try_send(self, request: _Request) -> Verdict:
         assert request.peer is not None
         assert request.packed is not None
-        if request.peer not in self._present:
-            if request.is_sent and request.patient and self._standing.causes[request.peer] == LEFT:
+        to, node = self._present.get(request.peer, (None, 0))
+        if to is None or request.sent_to not in (None, to):  # A replacement has not got it.
+            if request.sent_to and request.patient and self._standing.causes[request.peer] == LEFT:
                 if request.timer is None:
                     request.timer = self._loop.call_later(
                         CONFIRMATION_GRACE_S, self._insist, request
                     )
                 return "run"
             return self._without([request.peer], request)
-        if not request.is_sent:
-            request.is_sent = True
-            (outline, data), (to, node) = request.packed, self._present[request.peer]
+        if request.sent_to is None:
+            request.sent_to, (outline, data) = to, request.packed
             envelope = msgpack.packb(
                 [self._standing.synced_view, request.group, request.tag, outline]
             )
@@ -243,7 +261,7 @@ class Post:
             sources = [request.peer]
         if sources and not any(rank in self._present for rank in sources):
             return self._without(sources, request)
-        if request.peer is None and request.timer is None:  # There is nobody to blame.
+        if request.peer in (None, me) and request.timer is None:  # There is nobody to blame.
             request.timer = self._loop.call_later(self._op_timeout, self._expire, request)
         self._receipts.setdefault(address, []).append(request)
         return "run"
@@ -259,13 +277,8 @@ class Post:
         return self._standing.judge(request.operation._name, (), needs, request.epoch)
 
     def _hand_out(self, address: object) -> None:
-        standing = self._standing
         # Between views nothing is taken, since a send may be about to raise and lose its buffer.
-        if (
-            not standing.is_running
-            or standing.view is None
-            or standing.view.number != self._known[0]
-        ):
+        if not self._is_current:
             self._is_held_up = True
             return
         for request in self._receipts.get(address, ()):
@@ -304,7 +317,7 @@ class Post:
         self._end(request, error=error)
         if (message := request.taken) is not None:
             request.operation._value, request.operation._error = None, error
-            if message.era >= self._standing.mended_view:
+            if self._is_wanted(message):
                 self._inbox.put_back(message)
                 self._hand_out(message.address)
 

@@ -261,3 +261,8 @@ def through_a_death(comm, on_failure):
 def test_a_failure_drops_old_messages_and_an_admission_keeps_them(jobs, on_failure, transport):
     results = jobs.run(through_a_death, 3, on_failure, on_failure=on_failure, transport=transport)
     assert results == {0: False, 1: False, 2: True}
+
+
+def test_a_recv_from_oneself_ends_at_op_timeout():
+    with ac.connect(op_timeout=0.1) as comm, pytest.raises(ac.CallTimeout, match="got no message"):
+        comm.recv(comm.rank).wait()
