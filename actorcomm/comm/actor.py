@@ -27,7 +27,10 @@ class CommunicatorActor(Actor[Submitted | News]):
     """
 
     def __init__(self, engine: Engine, worker: Worker, group_workers: dict[Channel, Worker]):
-        """Each group has a worker of its own, so that none waits behind another."""
+        """`worker` changes views. It never runs a queue, which can wait for peers without end.
+
+        Each group, the whole job too, has a worker of its own, so that none waits behind another.
+        """
         self._engine, self._worker, self._group_workers = engine, worker, group_workers
         self._posted: set[Channel] = set()
 
@@ -62,7 +65,7 @@ class CommunicatorActor(Actor[Submitted | News]):
 
     def _drive_all(self) -> None:
         for channel in self._engine.channels:
-            if channel.newest() is not None:
+            if channel is self._engine.job or channel.newest() is not None:
                 self._drive(channel)
         self._engine.post.advance()
 
@@ -73,8 +76,6 @@ class CommunicatorActor(Actor[Submitted | News]):
             self._worker_of(channel).post(lambda: self._run_queue(channel))
 
     def _worker_of(self, channel: Channel) -> Worker:
-        if channel is self._engine.job:
-            return self._worker
         if channel not in self._group_workers:
             self._group_workers[channel] = Worker("actorcomm group")
         return self._group_workers[channel]

@@ -33,7 +33,7 @@ from actorcomm.comm.standing import Standing
 from actorcomm.comm.survey import survey
 from actorcomm.errors import ActorcommError
 from actorcomm.protocol import messages
-from actorcomm.protocol.messages import Group, Progress, View
+from actorcomm.protocol.messages import JOB, Group, Progress, View
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.schedules.planner import Planner
 from actorcomm.transports.assembly import Seating
@@ -151,8 +151,8 @@ class Channel:
         standing = self.standing
         pending.epoch = standing.syncs_queued
         try:
+            standing.syncs_queued += pending.is_sync  # First: Ctrl-C strikes as a call returns.
             self._queue.appendleft(pending) if first else self._queue.append(pending)
-            standing.syncs_queued += pending.is_sync
         finally:
             self.wiring.wake_communicator(self)
         if self._closed is not None:
@@ -192,6 +192,8 @@ class Channel:
     def drive(self) -> None:
         """Run the queue until it is empty, or has to wait for a new view or a sync."""
         with self._driving():
+            if self.group == JOB:  # Before an operation needs it.
+                self._open()
             while not self._reported and self._step():
                 pass
 
@@ -216,20 +218,10 @@ class Channel:
             if not set(view.members) <= set(before):  # A newcomer would plan by other figures.
                 self._history = LinkHistory()
 
-    def prepare(self) -> None:
-        """Open the transport before an operation needs it."""
-        with self._driving():
-            self._open()
-
     def refresh(self) -> None:
-        standing, transport, group = self.standing, self._transport, self.group.ranks
-        self.ranks = standing.ranks_of(group)
-        if group:
-            is_plain = not standing.lost and self.ranks == group
-        else:
-            is_plain = not standing.lost or (standing.shrink and not standing.broken)
-        is_ready = transport is not None and transport.is_local and not self._reported
-        self._is_direct = is_plain and is_ready
+        """After a sync. `_open` may run at the same time, so it must leave `ranks` alone."""
+        self.ranks = self.standing.ranks_of(self.group.ranks)
+        self._choose_path()
 
     def close(self, error: ActorcommError) -> None:
         with self._driver:
@@ -261,9 +253,18 @@ class Channel:
             Seating(view.number, name, place, ranks, nodes, neighbours, planner, self.pool)
         )
         self._party.is_local = self._transport.is_local
-        self.refresh()
+        self._choose_path()
         if not standing.is_running:  # The halt came while there was no transport to take it.
             self.halt()
+
+    def _choose_path(self) -> None:
+        standing, transport, group = self.standing, self._transport, self.group.ranks
+        if group:
+            is_plain = not standing.lost and self.ranks == group
+        else:
+            is_plain = not standing.lost or (standing.shrink and not standing.broken)
+        is_ready = transport is not None and transport.is_local and not self._reported
+        self._is_direct = is_plain and is_ready
 
     def _step(self) -> bool:
         """Take the oldest operation one exchange further. False if there is nothing to do now."""
@@ -336,7 +337,8 @@ class Channel:
             self._end(head, end.value)
 
     def _end(self, head: Pending, result: object) -> None:
-        self.standing.note_use()
+        if head.procedure is not _release:  # To close a group is not to go on after a loss.
+            self.standing.note_use()
         head.steps = head.request = None
         results, shares = result if isinstance(result, fusion.Fused) else ([result], [1.0])
         # First, so that the woken caller finds the queue empty.

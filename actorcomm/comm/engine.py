@@ -113,7 +113,6 @@ class Engine:
                 if not channel.is_open and channel.newest() is None:
                     del self._channels[channel.group]
         standing.install(install)
-        self.job.prepare()
 
     def acknowledge(self, view: View) -> None:
         """The end of a sync."""

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -235,6 +236,31 @@ def pending_across_an_admission(comm):
 def test_a_newcomer_takes_no_part_in_calls_from_before_its_sync(jobs):
     results = jobs.run(pending_across_an_admission, 3, on_failure="shrink")
     assert results == {rank: [0, -1, -2] for rank in range(3)}
+
+
+def crashes_as_a_view_begins(comm):
+    """Rank 0's new actor resumes the barrier, and is then told of the same view again."""
+    engine, install = comm._engine, comm._engine.install
+
+    def install_and_crash(message):
+        engine.install = install
+        install(message)
+        comm.tree["communicator"].kill()
+        time.sleep(0.2)
+        mark("crashed")
+
+    comm.barrier().wait()
+    if comm.rank:
+        await_mark("crashed" if comm.rank == 1 else "called")
+        die()
+    engine.install, barrier = install_and_crash, comm.barrier()
+    mark("called")
+    barrier.wait()
+    return barrier.contributors
+
+
+def test_a_restarted_communicator_hears_of_a_death_while_an_operation_waits(jobs):
+    assert jobs.run(crashes_as_a_view_begins, 3, on_failure="shrink") == {0: (0,)}
 
 
 def one_leaves_early(comm):
