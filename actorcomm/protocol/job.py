@@ -314,10 +314,11 @@ class Job:
             return (
                 [] if stall.overdue else [Say(f"{notice} for the others to call {stall.operation}")]
             )
-        if stall.view != membership.view.number:
+        # A change ends every wait for peers, and the one to blame may be gone already.
+        if stall.view != membership.view.number or (stall.absent and membership.is_changing):
             return []
         absent: Sequence[Member] = membership.unreported
-        if stall.absent:  # It says nothing about a change, which may have begun a moment ago.
+        if stall.absent:
             named = [member for member in membership.remaining if member.rank in stall.absent]
             absent = session.stalls.blame(waiter, stall, named)
         if stall.overdue:

@@ -50,6 +50,13 @@ def test_only_a_rank_that_has_not_arrived_is_blamed(ranks, elsewhere):
     assert ranks.stall(0, 60) + ranks.stall(1, 60) == [2]
 
 
+def test_a_report_that_crosses_the_halt_does_not_blame_those_who_are_left(ranks):
+    ranks.arrive(0, 1, 3)
+    assert ranks.stall(0, 60) == [2]
+    ranks.job.exited(Member(2, 0), -9)
+    assert ranks.stall(1, 60) == []
+
+
 def test_a_rank_that_waits_in_turn_is_named_but_not_removed(ranks):
     ranks.arrive(0, 3)
     ranks.arrive(1, group=PAIR)
