@@ -146,12 +146,12 @@ class Post:
         oldest = {each.peer: each for each in reversed(requests) if each.peer is not None}
         oldest.pop(self._standing.member.rank, None)
         before, self._moved = self._moved, {peer: courier.moved(peer) for peer in oldest}
-        waits = [
-            Wait(view.number, POST, each.serial, each.operation._name, (peer,), is_moving)
-            for peer, each in oldest.items()
-            for is_moving in [self._moved[peer] != before.get(peer)]
-        ]
-        return min(waits, key=lambda wait: (wait.is_moving, wait.exchange), default=None)
+        moving = {peer for peer in oldest if self._moved[peer] != before.get(peer)}
+        peer = min(oldest, key=lambda peer: (peer in moving, oldest[peer].serial), default=None)
+        if peer is None:
+            return None
+        serial, name = oldest[peer].serial, oldest[peer].operation._name
+        return Wait(view.number, POST, serial, name, (peer,), peer in moving)
 
     def close(self, error: ActorcommError) -> None:
         self._closed = error

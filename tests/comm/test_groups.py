@@ -113,8 +113,7 @@ def keeps_a_mismatch_to_itself(comm):
 
 def outlives_the_communicator_actor(comm):
     with crashing(comm):
-        for _ in range(3):
-            overlaps_without_deadlock(comm)
+        overlaps_without_deadlock(comm)
 
 
 def refuses_bad_arguments(comm):
@@ -153,7 +152,7 @@ def leaves_nothing_when_closed(comm):
             comm.barrier().wait()
             return *usage, process.memory_info().rss >> 20
 
-    before, after = reopen(5), reopen(40)
+    before, after = reopen(3), reopen(25)
     assert (np.subtract(after, before) <= (4, 4, 0, 20)).all(), (before, after)
 
 

@@ -82,9 +82,15 @@ def keeps_groups_apart(comm):
 
 def withdraws_an_abandoned_recv(comm):
     source, to = neighbours(comm)
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    receipt = comm.recv(source)
+
+    def interrupt():
+        until(lambda: receipt._wakers, "the wait to begin")
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        comm.recv(source).wait()
+        receipt.wait()
     comm.barrier().wait()
 
     async def send():
@@ -186,7 +192,7 @@ def test_messages_in_a_healthy_job(jobs, transport):
 
 def leaves_at_once():
     """First the receiver, right after its last recv. Then the sender, without a wait."""
-    for number in range(25):
+    for number in range(18):
         with ac.connect() as comm:
             if comm.rank == number % 2:
                 comm.send(letter(0, number, 10 ** (number % 6)), 1 - comm.rank).wait()

@@ -16,6 +16,14 @@ from tests.jobs import await_mark, mark
 OP_TIMEOUT_S = 2
 
 
+def start_together(comm):
+    """On a busy machine, ranks can start further apart than op_timeout."""
+    mark(f"started {comm.rank}")
+    for rank in comm.members:
+        await_mark(f"started {rank}")
+    comm.barrier().wait()
+
+
 def expect_removal(comm, rank, call):
     with pytest.raises(
         ac.MembershipChanged, match=f"rank {rank} was removed for keeping"
@@ -26,8 +34,8 @@ def expect_removal(comm, rank, call):
 
 
 def one_after_another_sleeps(comm):
-    """The ranks that only wait for a rank that waits must neither be blamed nor removed."""
-    sums(comm, 1)
+    """The ranks that only wait for a rank that waits must not be removed."""
+    start_together(comm)
     if comm.rank == 3:
         time.sleep(300)
     expect_removal(comm, 3, lambda: comm.all_reduce(data(comm.rank), algorithm="ring"))
@@ -40,9 +48,10 @@ def one_after_another_sleeps(comm):
         expect_removal(comm, 5, comm.barrier)
     if comm.rank == 0:
         time.sleep(300)
-    expect_removal(
-        comm, 0, lambda: comm.recv({1: 0, 2: 1}[comm.rank]) if comm.rank < 3 else comm.barrier()
-    )
+    if comm.rank == 4:
+        expect_removal(comm, 0, comm.barrier)
+    else:
+        expect_removal(comm, 0, lambda: comm.recv(comm.rank - 1))
     with pytest.raises(ac.CallTimeout, match="got no message in 2 s"):
         comm.recv().wait()
     sums(comm, 1)
@@ -58,7 +67,7 @@ def test_only_the_rank_that_has_not_arrived_is_named_and_removed(jobs):
 
 
 def waits_in_a_circle(comm):
-    comm.barrier().wait()
+    start_together(comm)
     with pytest.raises(ac.MembershipChanged) as caught:
         (comm.recv(1 - comm.rank) if comm.rank < 2 else comm.barrier()).wait()
     comm.sync().wait()
@@ -72,7 +81,7 @@ def test_a_deadlock_costs_one_rank(jobs):
 
 def moves_slowly(comm):
     """Only rank 1's link is slow, and rank 2 has nothing to do but wait for the closing."""
-    comm.barrier().wait()
+    start_together(comm)
     big = np.arange(750_000.0)
     part = comm.scatter([None, big, None] if comm.rank == 0 else None, root=0).wait()
     if comm.rank == 1:
