@@ -102,7 +102,7 @@ def _make_identity() -> tuple[bytes, bytes]:
         from cryptography.hazmat.primitives.asymmetric import ec
     except ImportError as error:
         raise ActorcommError(
-            "--tls needs the cryptography package: pip install 'actorcomm[tls]'"
+            "--tls needs the cryptography package: pip install cryptography"
         ) from error
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "actorcomm")])
