@@ -134,7 +134,7 @@ def _joined(transfers: Sequence[Instruction]) -> list[Instruction]:
 
 
 def pipeline(chunks: Iterable[Sequence[Round]]) -> Iterator[Instruction]:
-    """Start one chunk in each turn, and take every started one a round further.
+    """Start one chunk in each turn, and then take every older one a round further.
 
     A send is thus queued a whole turn before its receive, and links stay busy during arithmetic.
     """
@@ -142,7 +142,7 @@ def pipeline(chunks: Iterable[Sequence[Round]]) -> Iterator[Instruction]:
     waiting = iter(chunks)
     while (rounds := next(waiting, None)) is not None or running:
         if rounds is not None:
-            running.append(_turns(rounds))
+            running.insert(0, _turns(rounds))
         for chunk in list(running):
             if (turn := next(chunk, None)) is None:
                 running.remove(chunk)

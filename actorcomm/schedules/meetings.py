@@ -7,7 +7,6 @@ between the same pairs. They work on the *desk*: a private HEADER region.
 
 from actorcomm.arrays.dtypes import by_name, kernel_for
 from actorcomm.schedules import flows
-from actorcomm.schedules.flows import Block, Circle
 from actorcomm.schedules.pattern import CLAIM_BYTES, HEADER_BYTES
 from actorcomm.schedules.program import (
     HEADER,
@@ -40,9 +39,12 @@ def desk_bytes(size: int) -> int:
 
 
 def greet(member: int, size: int) -> Program:
-    places = [Place(HEADER, header_at(other)) for other in range(size)]
-    blocks = [Block(place, place, HEADER_BYTES) for place in places]
-    return flows.pipeline([list(flows.spread(Circle(flows.tree, range(size), member), blocks))])
+    """The tree flow, in whole runs of headers, so that building it takes log n steps."""
+    for [outward], [inward] in flows.tree(member, size):
+        for transfer, (peer, first, count) in ((send, outward), (receive, inward)):
+            before_end = min(count, size - first % size)
+            for start, length in ((first % size, before_end), (0, count - before_end)):
+                yield from transfer(peer % size, Place(HEADER, header_at(start)), header_at(length))
 
 
 def pause_unless_agreed() -> Instruction:
