@@ -43,6 +43,13 @@ class Engine:
         return list(self._channels.values())
 
     @property
+    def is_short_handed(self) -> bool:
+        """Whether a call is pending in a group that a newcomer could join."""
+        standing = self.standing
+        present = set(standing.ranks_of(())).difference(standing.lost)
+        return any(c.newest() and not present.issuperset(c.group.ranks) for c in self.channels)
+
+    @property
     def _queues(self) -> list[Channel | Post]:
         return [*self._channels.values(), self.post]
 

@@ -89,7 +89,9 @@ class _Sync:
             statuses = [Status(*each) for each in (yield from self._publish(self._status(), party))]
             if any(status.sees_knock for status in statuses):
                 self._sees_knock = False
-                yield Admission(self.door)
+                # A newcomer would pair its first call in a group with one from before this sync.
+                if not any((yield from self._publish(self._engine.is_short_handed, party))):
+                    yield Admission(self.door)
             result = yield from self._hand_over(party, statuses)
         self._engine.acknowledge(party.view)
         return result
