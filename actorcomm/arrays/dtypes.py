@@ -29,10 +29,10 @@ def by_name(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes  # It takes longer to load than all else together.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: DType = np.dtype(ml_dtypes.bfloat16)
+        return dtype
     require_choice("a dtype", name, _NAMES)
-    dtype: DType = np.dtype(name)
-    return dtype
+    return np.dtype(name)
 
 
 def is_bfloat16(dtype: DType) -> bool:

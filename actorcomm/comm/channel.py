@@ -5,9 +5,10 @@ small operation that meets its peers at once, and otherwise a worker of the comm
 """
 
 import contextlib
+import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -25,6 +26,7 @@ from actorcomm.comm.procedure import (
     Pending,
     Raised,
     Reduction,
+    Shortcut,
     Steps,
     Summand,
     Task,
@@ -37,10 +39,11 @@ from actorcomm.protocol.messages import JOB, Group, Progress, View
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.schedules.planner import Planner
 from actorcomm.transports.assembly import Seating
-from actorcomm.transports.base import Outcome, Transport
+from actorcomm.transports.base import Exchange, Move, Outcome, Transport
 from actorcomm.transports.shm import ALGORITHM, SMALL_BLOCK_BYTES
 
 MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is done.
+MAX_SHORTCUTS = 1024
 FIRST_FUSION_LIMIT = 32  # It grows with success, since looking at the queue takes time too.
 
 
@@ -93,8 +96,8 @@ class Channel:
                     if target is None and pattern.longest <= SMALL_BLOCK_BYTES:
                         target = self.pool.empty(reduction.shape, reduction.dtype)
                     try:
-                        if target is not None and transport.attempt_all_reduce(
-                            reduction.header, pattern, source, target
+                        if target is not None and transport.attempt_bare(
+                            reduction.header, pattern, target, source
                         ):
                             value = target if finish is None else finish(target)
                             sent = pattern.nbytes if len(ranks) > 1 else 0
@@ -108,24 +111,76 @@ class Channel:
                         raise
         return self.submit(_summing(Summand(reduction, source, target, finish), strict, pending))
 
-    def start(self, task: Task) -> Operation[Any]:
-        """Start an operation, and finish it here if possible."""
+    def repeat(
+        self, form: Hashable, arrays: Sequence[Array], prepare: Callable[..., Task], *arguments: Any
+    ) -> Operation[Any] | None:
+        """Start a call as the last one of its form went, if it can. `prepare` makes its task."""
+        if self._queue or (party := self._party) is None or form not in party.shortcuts:
+            return None
+        with self._driver:
+            transport, shortcut = self._is_direct and self._transport, party.shortcuts.get(form)
+            if not (transport and shortcut) or self._queue or self._party is not party:
+                return None
+            name, header, pattern, shape, dtype, finish, sent, spread = shortcut
+            target, sources = self.pool.empty(shape, dtype), [*arrays] * spread
+            try:
+                if transport.attempt_bare(header, pattern, target, *sources):
+                    value = target if finish is None else finish(target)
+                    return Operation(name, value, party.ranks, sent, ALGORITHM)
+                del party.shortcuts[form]
+                task = prepare(*arguments)
+                begun = Exchange(
+                    header, Move(pattern, target, sources, finish), task.begin(party).plan
+                )
+                return self._attempt(task, begun, transport, party, form, arrays)
+            except BaseException:
+                self._rescue(transport, lambda: _doing(prepare(*arguments)))
+                raise
+
+    def start(
+        self, task: Task, form: Hashable = None, arrays: Sequence[Array] = ()
+    ) -> Operation[Any]:
+        """Start an operation, and finish it here if possible.
+
+        Calls of one `form` differ only in what their `arrays` hold.
+        """
         if not self._queue:
             with self._driver:
                 transport, party = self._is_direct and self._transport, self._party
                 is_safe = task.needs == () or not self.standing.lost
                 if transport and party and not self._queue and is_safe:
                     try:
-                        if (outcome := transport.attempt(task.begin(party))) is not None:
-                            (_, value, _, finish, _), sent, algorithm, _, _ = outcome
-                            value = value if finish is None else finish(value)
-                            return Operation(task.name, value, party.ranks, sent, algorithm)
-                        if transport.in_progress:
-                            return self._adopt(_doing(task))
+                        exchange = task.begin(party)
+                        if operation := self._attempt(
+                            task, exchange, transport, party, form, arrays
+                        ):
+                            return operation
                     except BaseException:
                         self._rescue(transport, partial(_doing, task))
                         raise
         return self.submit(_doing(task))
+
+    def _attempt(
+        self,
+        task: Task,
+        exchange: Exchange,
+        transport: Transport,
+        party: Party,
+        form: Hashable,
+        arrays: Sequence[Array],
+    ) -> Operation[Any] | None:
+        if (outcome := transport.attempt(exchange)) is None:
+            return self._adopt(_doing(task)) if transport.in_progress else None
+        (pattern, target, sources, finish, _), sent, algorithm, _, _ = outcome
+        spread = len(sources) // len(arrays) if form and outcome.move is exchange.move else 0
+        # A source that had to be converted is not the caller's array.
+        if spread and all(map(operator.is_, sources, [*arrays] * spread)):
+            if len(party.shortcuts) >= MAX_SHORTCUTS:
+                party.shortcuts.clear()
+            how = exchange.header, pattern, target.shape, target.dtype, finish, sent, spread
+            party.shortcuts[form] = Shortcut(task.name, *how)
+        value = target if finish is None else finish(target)
+        return Operation(task.name, value, party.ranks, sent, algorithm)
 
     def submit(self, pending: Pending) -> Operation[Any]:
         while len(self._queue) >= MAX_PENDING and (oldest := self._head()) is not None:

@@ -18,7 +18,7 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.values import ALIGN_BYTES, NO_DATA, Packed, Reader
 from actorcomm.comm import exchanges
 from actorcomm.comm.exchanges import MAX_NOTE_BYTES, digest, header_of, pattern_of
-from actorcomm.comm.procedure import Party, Raised
+from actorcomm.comm.procedure import Finish, Party, Raised
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.transports.base import Exchange, Move
 
@@ -30,11 +30,12 @@ _NOTHING = Reader(0, False, None, lambda data, start: None)
 
 class Recipe(NamedTuple):
     pattern: Pattern
-    finish: Callable[[Sequence[Array], Array], Any]  # from this member's sources and its target
+    finish: Callable[..., Any]  # takes the target, after the source if that is not copied to it
 
     def move(self, party: Party, sources: Sequence[Array]) -> Move:
         target = party.pool.empty((self.pattern.nbytes,), NO_DATA.dtype)
-        return Move(self.pattern, target, sources, partial(self.finish, sources))
+        finish = self.finish if self.pattern.keeps_own else partial(self.finish, sources[0])
+        return Move(self.pattern, target, sources, finish)
 
 
 Cook = Callable[[Party, Sequence[bytes]], Recipe | Raised]  # from each member's outline
@@ -100,14 +101,22 @@ def spreading(party: Party, readers: Sequence[Reader], algorithm: str, only: int
         Kind.ALL_GATHER, counts, algorithm=algorithm, align=ALIGN_BYTES, keeps_own=copies
     )
 
-    def read(place: int, sources: Sequence[Array], target: Array) -> Any:
-        if place == me and not copies:
-            return readers[me].read(sources[0], 0)
-        return readers[place].read(target, pattern.starts[place])
+    blocks = [(reader.read, at) for reader, at in zip(readers, pattern.starts, strict=True)]
+    if copies:
+        return Recipe(pattern, _reading(blocks, only))
 
-    if only is not None:
-        return Recipe(pattern, partial(read, only))
-    return Recipe(pattern, lambda *arrays: [read(place, *arrays) for place in range(len(readers))])
+    def finish(own: Array, target: Array) -> Any:
+        blocks_here = [*blocks[:me], (lambda *_: readers[me].read(own, 0), 0), *blocks[me + 1 :]]
+        return _reading(blocks_here, only)(target)
+
+    return Recipe(pattern, finish)
+
+
+def _reading(blocks: Sequence[tuple[Callable[..., Any], int]], only: int | None) -> Finish:
+    if only is None:
+        return lambda target: [read(target, at) for read, at in blocks]
+    read, start = blocks[only]
+    return lambda target: read(target, start)
 
 
 def publish(signature: str, packed: Packed, party: Party, algorithm: str = "auto") -> Exchange:
@@ -140,7 +149,4 @@ def _dealing(only: int | None, party: Party, outlines: Sequence[bytes]) -> Recip
         longest=max(reader.nbytes for reader in known.values()),
     )
     blocks = [(reader.read, at) for reader, at in zip(readers, pattern.starts, strict=True)]
-    if only is not None:
-        read, start = blocks[only]
-        return Recipe(pattern, lambda _, target: read(target, start))
-    return Recipe(pattern, lambda _, target: [read(target, at) for read, at in blocks])
+    return Recipe(pattern, _reading(blocks, only))

@@ -5,7 +5,7 @@ the generator, and the channel starts another in the new view. So a procedure ma
 outside itself until its last exchange has committed.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Party:
     pool: BufferPool
     is_local: bool = False  # whether all share one memory
     guesses: dict[tuple[str, bytes], Any] = field(default_factory=dict)  # see `offers`
+    shortcuts: dict[Hashable, "Shortcut"] = field(default_factory=dict)
     last_seconds: tuple[float, float] = (0.0, 0.0)  # this member's, and the slowest one's
 
 
@@ -63,6 +64,19 @@ class Task(NamedTuple):
     def procedure(self, party: Party) -> Steps:
         value = yield self.begin(party)
         return (yield value) if isinstance(value, Exchange) else value
+
+
+class Shortcut(NamedTuple):
+    """How a small task went, so that the next call of its form needs no checks and no planning."""
+
+    name: str
+    header: bytes
+    pattern: Pattern
+    shape: tuple[int, ...]  # of the target
+    dtype: DType
+    finish: Finish | None
+    bytes_sent: int
+    spread: int  # how many times over the call's arrays are the sources
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -25,6 +25,7 @@ from actorcomm.rank.tree import RankTree
 from actorcomm.transports.memory import shared_empty
 
 State = TypeVar("State")
+Work = TypeVar("Work")
 
 MAX_TAG_CHARACTERS = 200
 
@@ -120,23 +121,23 @@ class Communicator:
         self, x: Any, root: int, op: str = "sum", *, algorithm: str = "auto"
     ) -> Operation[Any]:
         """Combine all members' `x` for rank `root`. The others get None."""
-        return self._start("reduce", reductions.reduce, x, root, op, algorithm, self._channel.ranks)
+        return self._start_on((x,), reductions.reduce, x, root, op, algorithm, self._channel.ranks)
 
     def reduce_scatter(self, x: Any, op: str = "sum", *, algorithm: str = "auto") -> Operation[Any]:
         """Combine all members' `x`, and give each its `numpy.array_split` share of axis 0."""
-        return self._start("reduce_scatter", reductions.reduce_scatter, x, op, algorithm)
+        return self._start_on((x,), reductions.reduce_scatter, x, op, algorithm)
 
     def all_gather(self, x: Any, *, algorithm: str = "auto") -> Operation[Any]:
         """Stack all members' `x` into one array of shape `(contributors, *x.shape)`."""
-        return self._start("all_gather", collectives.all_gather, x, algorithm)
+        return self._start_on((x,), collectives.all_gather, x, algorithm)
 
     def all_gather_list(self, x: Any, *, algorithm: str = "auto") -> Operation[list[Any]]:
         """List all members' `x`, which may differ in shape and type."""
-        return self._start("all_gather_list", collectives.all_gather_list, x, algorithm)
+        return self._start_on((x,), collectives.all_gather_list, x, algorithm)
 
     def gather(self, x: Any, root: int) -> Operation[Any]:
         """Stack all members' `x` for rank `root`. The others get None."""
-        return self._start("gather", collectives.gather, x, root, self._channel.ranks)
+        return self._start_on((x,), collectives.gather, x, root, self._channel.ranks)
 
     def broadcast(self, x: Any, root: int, *, algorithm: str = "auto") -> Operation[Any]:
         """Give every member a copy of the `x` of rank `root`. The others may pass None.
@@ -144,18 +145,16 @@ class Communicator:
         `x` is an array, a plain value, or dicts, lists and tuples of those.
         """
         ranks = self._channel.ranks
-        return self._start(
-            "broadcast", collectives.broadcast, x, root, algorithm, self._rank, ranks
-        )
+        return self._start_on((x,), collectives.broadcast, x, root, algorithm, self._rank, ranks)
 
     def scatter(self, parts: Sequence[Any] | Array | None, root: int) -> Operation[Any]:
         """Give each member its entry of the `parts` of rank `root`. The others may pass None."""
         ranks = self._channel.ranks
-        return self._start("scatter", collectives.scatter, parts, root, self._rank, ranks)
+        return self._start_on(parts, collectives.scatter, parts, root, self._rank, ranks)
 
     def all_to_all(self, parts: Sequence[Any] | Array) -> Operation[list[Any]]:
         """Give each member its entry of `parts`, and list what each has given this one."""
-        return self._start("all_to_all", collectives.all_to_all, parts, self._channel.ranks)
+        return self._start_on(parts, collectives.all_to_all, parts, self._channel.ranks)
 
     def barrier(self) -> Operation[None]:
         """Finish once all members have called it."""
@@ -244,19 +243,45 @@ class Communicator:
         name_of(resolved)
         return shared_empty(checked, resolved)
 
+    def _start_on(
+        self, arrays: Any, prepare: Callable[..., Task], *arguments: Any
+    ) -> Operation[Any]:
+        """`arrays` is the first argument, as a sequence. Plain ones can take a shortcut."""
+        form: Any = (prepare, *arguments[1:])
+        for array in arrays if type(arrays) in (tuple, list) else [arrays]:
+            if type(array) is np.ndarray and array.flags.carray and array is not arrays:
+                form += (array.dtype, array.shape)
+            elif array is None and arguments[0] is None:
+                arrays = (NO_DATA,)
+            else:
+                return self._start(prepare.__name__, prepare, *arguments)
+        if not (self._custody.out_of_step or self._closed):
+            try:
+                hash(form)
+            except TypeError:
+                return self._start(prepare.__name__, prepare, *arguments)
+            if operation := self._channel.repeat(form, arrays, prepare, *arguments):
+                return operation
+        return self._channel.start(
+            self._prepare(prepare.__name__, prepare, *arguments), form, arrays
+        )
+
     def _start(
         self, name: str, prepare: Callable[..., Task | Pending | Operation[Any]], *arguments: object
     ) -> Operation[Any]:
-        if self._custody.out_of_step or self._closed:
-            raise self._refusal(name)
-        try:
-            work = prepare(*arguments)
-        except InvalidArgument as error:
-            self._take_turn(name, error)
-            raise
+        work = self._prepare(name, prepare, *arguments)
         if isinstance(work, Task):
             return self._channel.start(work)
         return self._channel.submit(work) if isinstance(work, Pending) else work
+
+    def _prepare(self, name: str, prepare: Callable[..., Work], *arguments: object) -> Work:
+        if self._custody.out_of_step or self._closed:
+            raise self._refusal(name)
+        try:
+            return prepare(*arguments)
+        except InvalidArgument as error:
+            self._take_turn(name, error)
+            raise
 
     def _refusal(self, name: str) -> InvalidArgument:
         return InvalidArgument(

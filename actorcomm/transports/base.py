@@ -64,10 +64,11 @@ class Transport(Protocol):
         Otherwise return None. If `in_progress`, its like must go to `complete` next.
         """
 
-    def attempt_all_reduce(
-        self, header: bytes, pattern: Pattern, source: Array, target: Array
-    ) -> bool:
-        """The same, without the objects that would double the time of a tiny all-reduce."""
+    def attempt_bare(self, header: bytes, pattern: Pattern, *arrays: Array) -> bool:
+        """The same for an expected move, given as its target and its sources.
+
+        It saves the objects that would take most of a tiny exchange's time.
+        """
 
     def complete(self, exchange: Exchange) -> Outcome | None:
         """Run the exchange to its end, or return None once halted."""

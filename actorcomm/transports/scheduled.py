@@ -79,9 +79,7 @@ class ScheduledTransport:
     def in_progress(self) -> bool:
         return self._runner.in_progress
 
-    def attempt_all_reduce(
-        self, header: bytes, pattern: Pattern, source: Array, target: Array
-    ) -> bool:
+    def attempt_bare(self, header: bytes, pattern: Pattern, *arrays: Array) -> bool:
         host, program = self._host, self._tiny.get(header)
         assert host is not None
         if program is None:
@@ -91,7 +89,7 @@ class ScheduledTransport:
             program = self._tiny.keep(header, code, (code, NOWHERE + header))
         code, padded = program
         segment, patience_ns = host.segment, self._caller_patience_ns
-        status = segment.lane.run_briefly(code, patience_ns, padded, segment.area, target, source)
+        status = segment.lane.run_briefly(code, patience_ns, padded, segment.area, *arrays)
         return status == DONE
 
     def attempt(self, exchange: Exchange) -> Outcome | None:
