@@ -40,7 +40,7 @@ from actorcomm.schedules.network import LinkHistory
 from actorcomm.schedules.planner import Planner
 from actorcomm.transports.assembly import Seating
 from actorcomm.transports.base import Exchange, Move, Outcome, Transport
-from actorcomm.transports.shm import ALGORITHM, SMALL_BLOCK_BYTES
+from actorcomm.transports.shm import ALGORITHM, SMALL_ALL_REDUCE_BYTES
 
 MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is done.
 MAX_SHORTCUTS = 1024
@@ -93,7 +93,7 @@ class Channel:
                 transport, party = self._is_direct and self._transport, self._party
                 if transport and party and not self._queue and not (strict and self.standing.lost):
                     pattern, ranks = reduction.pattern, party.ranks
-                    if target is None and pattern.longest <= SMALL_BLOCK_BYTES:
+                    if target is None and pattern.longest <= SMALL_ALL_REDUCE_BYTES:
                         target = self.pool.empty(reduction.shape, reduction.dtype)
                     try:
                         if target is not None and transport.attempt_bare(

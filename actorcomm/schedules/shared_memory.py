@@ -140,13 +140,13 @@ def body(seat: Seat, pattern: Pattern, kernel: int, shared: Mapping[int, Place])
                 seat, parts, kernel, min(seat.relay_bytes, seat.cell_bytes), stream
             )
         case Kind.ALL_GATHER if seat.size > 2:
-            return _gather_from_slots(seat, pattern, stream)
+            return _gather_from_slots(seat, pattern)
         case Kind.ALL_GATHER:
             own_part = (Place(SOURCE), pattern.counts[seat.index])
-            return _pass_parts(seat, pattern, [own_part] * seat.size, stream)
+            return _pass_parts(seat, pattern, [own_part] * seat.size)
         case Kind.ALL_TO_ALL:
             parts = [(Place(SOURCE + taker), count) for taker, count in enumerate(pattern.sends)]
-            return _pass_parts(seat, pattern, parts, stream)
+            return _pass_parts(seat, pattern, parts)
 
 
 _Part = tuple[Place, int]  # what this member has for another
@@ -195,42 +195,54 @@ def _reduce_parts(seat: Seat, parts: list[_Part], kernel: int, piece: int, strea
     return _in_rounds(longest, piece, _fill_cells(seat, parts, piece), read)
 
 
-def _copy_blocks(
-    seat: Seat, pattern: Pattern, at: int, piece: int, where: Callable[[int], Place], stream: bool
-) -> Program:
-    """This member's own comes first, while the others' are still on their way into the cache."""
-    for giver in [seat.index] * pattern.keeps_own + seat.peers:
-        target, nbytes = Place(TARGET, pattern.starts[giver] + at), pattern.counts[giver]
-        yield from copy(target, where(giver), _length(nbytes, at, piece), stream)
+def _collect_blocks(
+    seat: Seat,
+    pattern: Pattern,
+    piece: int,
+    own: Place,
+    write: _Half,
+    where: Callable[[int, int], Place],
+    after: Iterable[Instruction] = (),
+) -> Body:
+    """`where` finds a giver's piece, by its offset."""
+    me, stream = seat.index, pattern.nbytes >= seat.stream_target_from_bytes
 
+    def keep(giver: int, source: Place, at: int) -> Program:
+        nbytes = _length(pattern.counts[giver], at, piece) * (giver != me or pattern.keeps_own)
+        return copy(Place(TARGET, pattern.starts[giver] + at), source, nbytes, stream)
 
-def _pass_parts(seat: Seat, pattern: Pattern, parts: list[_Part], stream: bool) -> Body:
-    me, piece = seat.index, min(seat.relay_bytes, seat.cell_bytes)
+    # A large input comes from memory, which costs least during the slow stores to the target.
+    def write_all(at: int) -> Program:
+        yield from keep(me, own.plus(at), at) if stream else ()
+        yield from write(at)
 
     def read(at: int) -> Program:
-        def where(giver: int) -> Place:
-            return parts[me][0].plus(at) if giver == me else seat.cell(giver, me)
+        yield from () if stream else keep(me, own.plus(at), at)
+        for giver in seat.peers:
+            yield from keep(giver, where(giver, at), at)
+        yield from after
 
-        yield from _copy_blocks(seat, pattern, at, piece, where, stream)
-        yield _SWAP
-
-    return _in_rounds(pattern.longest, piece, _fill_cells(seat, parts, piece), read)
+    return _in_rounds(pattern.longest, piece, write_all, read)
 
 
-def _gather_from_slots(seat: Seat, pattern: Pattern, stream: bool) -> Body:
+def _pass_parts(seat: Seat, pattern: Pattern, parts: list[_Part]) -> Body:
+    me, piece = seat.index, min(seat.relay_bytes, seat.cell_bytes)
+    write, own = _fill_cells(seat, parts, piece), parts[me][0]
+    return _collect_blocks(
+        seat, pattern, piece, own, write, lambda giver, _: seat.cell(giver, me), [_SWAP]
+    )
+
+
+def _gather_from_slots(seat: Seat, pattern: Pattern) -> Body:
     me, piece = seat.index, seat.payload_bytes // 2
 
+    def where(giver: int, at: int) -> Place:
+        return seat.payload(giver, at // piece)
+
     def write(at: int) -> Program:
-        nbytes = _length(pattern.counts[me], at, piece)
-        return copy(seat.payload(me, at // piece), Place(SOURCE, at), nbytes)
+        return copy(where(me, at), Place(SOURCE, at), _length(pattern.counts[me], at, piece))
 
-    def read(at: int) -> Program:
-        def where(giver: int) -> Place:
-            return Place(SOURCE, at) if giver == me else seat.payload(giver, at // piece)
-
-        return _copy_blocks(seat, pattern, at, piece, where, stream)
-
-    return _in_rounds(pattern.longest, piece, write, read)
+    return _collect_blocks(seat, pattern, piece, Place(SOURCE), write, where)
 
 
 def _reduce_into_area(seat: Seat, kernel: int, nbytes: int, shared: Mapping[int, Place]) -> Program:

@@ -13,8 +13,8 @@ from actorcomm.transports.stage import ProgramCache, Stage
 
 ALGORITHM = "shm"
 # More than this is worth the two hops between threads.
-SMALL_BLOCK_BYTES = 1 << 20
-SMALL_TOTAL_BYTES = 4 << 20
+SMALL_BYTES = 4 << 20
+SMALL_ALL_REDUCE_BYTES = 1 << 20
 
 
 class HostStages:
@@ -28,12 +28,13 @@ class HostStages:
         return pattern.algorithm == "auto" or self._seat.size == 1
 
     def is_small(self, pattern: Pattern) -> bool:
-        fits = pattern.longest <= SMALL_BLOCK_BYTES and pattern.nbytes <= SMALL_TOTAL_BYTES
+        limit = SMALL_ALL_REDUCE_BYTES if pattern.kind is Kind.ALL_REDUCE else SMALL_BYTES
+        fits = max(pattern.longest, pattern.nbytes, sum(pattern.sends)) <= limit
         return fits and pattern.brief and self.takes(pattern)
 
     def first(self, exchange: Exchange) -> Stage:
         move, where = exchange.move, NOWHERE
-        if move is not None and move.pattern.longest > SMALL_BLOCK_BYTES:
+        if move is not None and move.pattern.longest > SMALL_ALL_REDUCE_BYTES:
             where = self._offer(move)
         header = where + exchange.header
         if move is None or where is not NOWHERE or not self.takes(move.pattern):
