@@ -42,7 +42,7 @@ class _Pace(NamedTuple):
 _CROWDED = _Pace(250_000, 300_000, 100_000)
 # A virtual core that goes idle can take milliseconds to come back, by which time its peer sleeps
 # too, round after round. So with a core for each rank, a wait stays awake for longer than that.
-_ROOMY = _Pace(1_000_000, 20_000_000, 300_000)
+_ROOMY = _Pace(1_000_000, 20_000_000, 2_000_000)
 
 
 def open_transport(seating: Seating, broker: BrokerClient | None, choice: str) -> Transport:

@@ -9,6 +9,8 @@
 #include "lane.h"
 
 #define MAX_PARTS 32 /* queued sends that go out in one system call */
+#define BULK_BYTES (128 << 10)
+#define BULK_AWAKE_NS 100000
 
 int64_t now_ns(void) {
     struct timespec now;
@@ -84,11 +86,12 @@ static void sleep_on_links(Traffic *traffic, Link *reading, int64_t limit_ns) {
 }
 
 /* One turn of a wait in which nothing has moved since `*since`. False if it is time to give up. */
-static int idle(Traffic *traffic, Link *reading, int64_t *since, Limits limits) {
+static int idle(Traffic *traffic, Link *reading, size_t awaited, int64_t *since, Limits limits) {
     int64_t now = now_ns();
     if (!*since) *since = now;
     if (now - *since >= limits.patience_ns) return 0;
-    if (now - *since < traffic->awake_ns)
+    /* Bulk data trickles in over a slow link, and staying awake for it would take a whole core. */
+    if (now - *since < (awaited < BULK_BYTES ? traffic->awake_ns : BULK_AWAKE_NS))
         sched_yield();
     else
         sleep_on_links(traffic, reading, limits.patience_ns - (now - *since));
@@ -106,7 +109,7 @@ int traffic_receive(Traffic *traffic, Link *link, char *target, size_t nbytes, L
         }
         if (moved)
             since = 0;
-        else if (!idle(traffic, link, &since, limits))
+        else if (!idle(traffic, link, nbytes, &since, limits))
             break;
     }
     return 0;
@@ -126,7 +129,7 @@ int traffic_release(Traffic *traffic, const char *start, size_t nbytes, Limits l
         if (atomic_load(limits.halted)) return 0;
         if (traffic_push(traffic))
             since = 0;
-        else if (!idle(traffic, NULL, &since, limits))
+        else if (!idle(traffic, NULL, SIZE_MAX, &since, limits))
             return 0;
     }
     return 1;
