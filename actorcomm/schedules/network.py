@@ -13,7 +13,9 @@ from actorcomm.schedules.topology import Layout
 HISTORY = 5  # measurements kept for each link
 SLOW_LINK_FACTOR = 1.5  # Links that differ by less are alike, so that noise reorders no ring.
 MAX_MENDS = 64
-SMALLEST_PIECE_BYTES = 256 << 10
+SMALLEST_PIECE_BYTES = 64 << 10
+CHEAP_PIECE_BYTES = 256 << 10  # Larger ones save no more time in system calls.
+PIECE_S = 400e-6  # Links stand idle for a few of these while a pipeline fills and drains.
 LARGEST_PIECE_BYTES = 8 << 20
 
 Pair = tuple[int, int]  # two nodes, the lower first; the same one twice for the links within it
@@ -74,10 +76,11 @@ class Network:
 
     @cached_property
     def piece_bytes(self) -> int:
-        """Enough to keep a link between nodes busy for a round trip."""
-        latency_s, bytes_per_s = self._typical[False]
-        in_flight = 1 << int(2 * latency_s * bytes_per_s).bit_length()
-        return max(SMALLEST_PIECE_BYTES, min(in_flight, LARGEST_PIECE_BYTES))
+        """Small, but enough to keep a link busy for a round trip."""
+        latency_s, bytes_per_s = self._typical[len(set(self.nodes)) == 1]
+        wanted = max(2 * latency_s * bytes_per_s, min(PIECE_S * bytes_per_s, CHEAP_PIECE_BYTES))
+        piece = 1 << (int(wanted) - 1).bit_length()
+        return max(SMALLEST_PIECE_BYTES, min(piece, LARGEST_PIECE_BYTES))
 
     @cached_property
     def layout(self) -> Layout:
