@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test lint soak bench bench-shaped clean
+.PHONY: demo test test-huge lint soak bench bench-shaped clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, and none of them should have to compile the package.
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q actorcomm tests
 	$(BIN)/python -m pytest
+
+test-huge: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/comm/test_scale.py --huge -k 2_gib
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

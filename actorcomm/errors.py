@@ -1,5 +1,6 @@
 """The error types. Every one derives from `ActorcommError`."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 
 
@@ -112,8 +113,9 @@ def require_count(what: str, value: object, minimum: int) -> int:
 def require_number(what: str, value: object, minimum: float, *, above: bool = False) -> float:
     """Return the value as a float, or refuse it if it is not a number or is too small."""
     if not isinstance(value, bool | str) and hasattr(value, "__float__"):
-        number = float(value)
-        if number > minimum or (number == minimum and not above):
-            return number
+        with contextlib.suppress(OverflowError, TypeError, RuntimeError, ValueError):
+            number = float(value)
+            if number > minimum or (number == minimum and not above):
+                return number
     bound = f"above {minimum:g}" if above else f"{minimum:g} or more"
     raise InvalidArgument(f"{what} must be a number, {bound}; got {value!r}")

@@ -5,6 +5,7 @@ import concurrent.futures
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import uvloop
@@ -24,6 +25,10 @@ class Platform:
 
     def running_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
+
+    def new_lock(self) -> AbstractContextManager[object]:
+        """One that may be held across a wait."""
+        return threading.Lock()
 
     def start_thread(self, name: str, body: Action) -> Action:
         """Returns what waits for its end."""

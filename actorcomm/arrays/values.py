@@ -60,6 +60,7 @@ class _Writer:
     def __init__(self) -> None:
         self.arrays: list[tuple[int, Array]] = []
         self.nbytes = 0
+        self._in_key = False  # An array there could not be hashed when it arrives.
 
     def outline(self, value: object, what: str) -> bytes:
         node = self._node(value, what, 0)
@@ -89,10 +90,12 @@ class _Writer:
         if isinstance(value, dict):
             node: list[object] = [_DICT]
             for key, item in value.items():
+                self._in_key = True
                 node.append(self._node(key, f"a key of {path}", depth + 1))
+                self._in_key = False
                 node.append(self._node(item, f"{path}[{key!r}]", depth + 1))
             return node
-        if (array := foreign.view(value, path)) is not None:
+        if not self._in_key and (array := foreign.view(value, path)) is not None:
             return self._array(array, _TENSOR if foreign.is_tensor(value) else _ARRAY, path)
         raise InvalidArgument(
             f"{path} is a {type(value).__name__}, which cannot be sent. Use dicts, lists and "

@@ -6,7 +6,6 @@ small operation that meets its peers at once, and otherwise a worker of the comm
 
 import contextlib
 import operator
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.pool import BufferPool
+from actorcomm.arrays.values import NO_DATA
 from actorcomm.cluster.heartbeat import Wait
 from actorcomm.comm import exchanges, fusion
 from actorcomm.comm.operation import Operation
@@ -63,7 +64,7 @@ class Channel:
         self.ranks = standing.ranks_of(group.ranks)  # as of the last sync
         self.is_open = True
         self._queue: deque[Pending] = deque()
-        self._driver = threading.Lock()
+        self._driver = this_thread.platform.new_lock()
         self._transport: Transport | None = None
         self._party: Party | None = None
         self._is_direct = False  # whether callers may drive the transport
@@ -105,9 +106,9 @@ class Channel:
                         if transport.in_progress:
                             summand = Summand(reduction, source, target, finish)
                             return self._adopt(_summing(summand, strict, pending))
-                    except BaseException:
+                    except BaseException as error:
                         summand = Summand(reduction, source, target, finish)
-                        self._rescue(transport, partial(_summing, summand, strict, pending))
+                        self._rescue(error, transport, partial(_summing, summand, strict, pending))
                         raise
         return self.submit(_summing(Summand(reduction, source, target, finish), strict, pending))
 
@@ -122,19 +123,28 @@ class Channel:
             if not (transport and shortcut) or self._queue or self._party is not party:
                 return None
             name, header, pattern, shape, dtype, finish, sent, spread = shortcut
-            target, sources = self.pool.empty(shape, dtype), [*arrays] * spread
+            target, sources = NO_DATA, [*arrays] * spread
+
+            def resumed() -> Task:
+                """The transport stands inside this very move, which the task might not repeat."""
+                task, move = prepare(*arguments), Move(pattern, target, sources, finish)
+
+                def begin(now: Party) -> Exchange:
+                    fresh = task.begin(now)
+                    return Exchange(header, move, fresh.plan) if now is party else fresh
+
+                return task._replace(begin=begin)
+
             try:
+                target = self.pool.empty(shape, dtype)
                 if transport.attempt_bare(header, pattern, target, *sources):
                     value = target if finish is None else finish(target)
                     return Operation(name, value, party.ranks, sent, ALGORITHM)
                 del party.shortcuts[form]
-                task = prepare(*arguments)
-                begun = Exchange(
-                    header, Move(pattern, target, sources, finish), task.begin(party).plan
-                )
-                return self._attempt(task, begun, transport, party, form, arrays)
-            except BaseException:
-                self._rescue(transport, lambda: _doing(prepare(*arguments)))
+                task = resumed()
+                return self._attempt(task, task.begin(party), transport, party, form, arrays)
+            except BaseException as error:
+                self._rescue(error, transport, lambda: _doing(resumed()))
                 raise
 
     def start(
@@ -155,8 +165,8 @@ class Channel:
                             task, exchange, transport, party, form, arrays
                         ):
                             return operation
-                    except BaseException:
-                        self._rescue(transport, partial(_doing, task))
+                    except BaseException as error:
+                        self._rescue(error, transport, partial(_doing, task))
                         raise
         return self.submit(_doing(task))
 
@@ -172,7 +182,7 @@ class Channel:
         if (outcome := transport.attempt(exchange)) is None:
             return self._adopt(_doing(task)) if transport.in_progress else None
         (pattern, target, sources, finish, _), sent, algorithm, _, _ = outcome
-        spread = len(sources) // len(arrays) if form and outcome.move is exchange.move else 0
+        spread = len(sources) // len(arrays) if arrays and outcome.move is exchange.move else 0
         # A source that had to be converted is not the caller's array.
         if spread and all(map(operator.is_, sources, [*arrays] * spread)):
             if len(party.shortcuts) >= MAX_SHORTCUTS:
@@ -199,7 +209,7 @@ class Channel:
 
     def forsake(self, error: ActorcommError) -> None:
         """In a forked child, where the other threads are gone and the job is the parent's."""
-        self._driver, self._queue = threading.Lock(), deque()
+        self._driver, self._queue = this_thread.platform.new_lock(), deque()
         self._is_direct, self._closed = False, error
 
     def _adopt(self, pending: Pending, first: bool = True) -> Operation[Any]:
@@ -214,9 +224,13 @@ class Channel:
             self._fail_all(self._closed)
         return pending.operation
 
-    def _rescue(self, transport: Transport, pending: Callable[[], Pending]) -> None:
+    def _rescue(
+        self, error: BaseException, transport: Transport, pending: Callable[[], Pending]
+    ) -> None:
         """Ctrl-C, most likely. If peers have seen the call, it has to go on."""
-        if transport.in_progress and not self._queue:
+        if isinstance(error, MemoryError | ActorcommError):
+            self._give_up(error)
+        elif transport.in_progress and not self._queue:
             self._adopt(pending())._seen = True
         self.wiring.wake_communicator(self)
 
@@ -290,9 +304,12 @@ class Channel:
             try:
                 yield
             except BaseException as error:
-                self.standing.withdrawn = self._reported = True
-                self._is_direct = False
-                self.wiring.give_up(error)
+                self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        self.standing.withdrawn = self._reported = True
+        self._is_direct = False
+        self.wiring.give_up(error)
 
     def _open(self) -> None:
         standing, view, group = self.standing, self.standing.view, self.group

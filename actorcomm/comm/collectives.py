@@ -30,7 +30,7 @@ def check_member(what: str, rank: object, members: tuple[int, ...]) -> int:
     return number
 
 
-def refusal(name: str, error: InvalidArgument) -> str:
+def refusal(name: str, error: Exception) -> str:
     """The signature with which a refused call takes its turn, so that the others raise as well.
 
     Otherwise they would pair their call with this rank's next one.
@@ -114,7 +114,8 @@ def broadcast(x: Any, root: object, algorithm: str, rank: int, members: tuple[in
     elif x is None:
         outline, data = NOTHING
     else:
-        is_array = isinstance(x, np.ndarray) or foreign.is_tensor(x)
+        is_plain = isinstance(x, bytes | np.generic)
+        is_array = isinstance(x, np.ndarray) or not (is_plain or foreign.view(x, "x") is None)
         outline, data = values.outline_of(x, "x") if is_array else _A_PLAIN_VALUE, NO_DATA
 
     def begin(party: Party) -> Exchange:

@@ -4,6 +4,7 @@ Members have queued different numbers of them when the first one starts. So each
 several lengths of its run, and the longest that is the same on all is fused.
 """
 
+import bisect
 import hashlib
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -32,7 +33,7 @@ class Fused(NamedTuple):
 def run_of(queue: Iterable[Pending]) -> list[Summand]:
     """The operations from the head on that could go as one."""
     run: list[Summand] = []
-    written: set[int] = set()
+    written: list[tuple[int, int]] = []  # ranges of addresses, in order
     kinds, nbytes = set(), 0
     for pending in queue:
         if pending.summand is None:
@@ -43,12 +44,21 @@ def run_of(queue: Iterable[Pending]) -> list[Summand]:
         nbytes += pattern.nbytes
         fits = 0 < pattern.nbytes <= SMALL_BYTES and nbytes <= MAX_FUSED_BYTES
         # One that reads what an earlier one writes has to wait for it.
-        if len(kinds) > 1 or not fits or (written and address(source) in written):
+        if len(kinds) > 1 or not fits or (written and _overlaps(written, _span(source))):
             break
         if target is not None:
-            written.add(address(target))
+            bisect.insort(written, _span(target))
         run.append(pending.summand)
     return run
+
+
+def _span(array: Array) -> tuple[int, int]:
+    return (start := address(array)), start + array.nbytes
+
+
+def _overlaps(spans: list[tuple[int, int]], span: tuple[int, int]) -> bool:
+    at = bisect.bisect(spans, span)
+    return any(start < span[1] and span[0] < stop for start, stop in spans[max(0, at - 1) : at + 1])
 
 
 def fuse(run: Sequence[Summand], party: Party) -> Steps:

@@ -1,7 +1,7 @@
 """Plans: several collectives that depend on each other, as one operation."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class Call:
     _: KW_ONLY
     op: str = "sum"
     root: int | None = None
-    after: Iterable[str] = ()
+    after: Collection[str] = ()
 
 
 class PlannedStep(NamedTuple):
@@ -174,14 +174,14 @@ class Draft:
         algorithm = ALGORITHM if party.is_local else algorithm
         return PlannedStep(tuple(names), collective, nbytes, algorithm, seconds + moving_s)
 
-    def _run(self, steps: Iterable[PlannedStep], party: Party) -> Steps:
+    def _run(self, steps: Sequence[PlannedStep], party: Party) -> Steps:
         if party.ranks != self._members:
             error = InvalidArgument(f"this plan is for ranks {self._members}; make it again")
             return (
                 yield exchanges.fixed(party, self._signature, exchanges.nothing_but(Raised(error)))
             )
         results: dict[str, Any] = {}
-        if not self._calls:
+        if not steps or steps[0].collective != "all_reduce":  # Only those carry the signature.
             yield exchanges.fixed(party, self._signature, exchanges.nothing_but(None))
         for step in steps:
             calls = [self._calls[name] for name in step.names]
@@ -205,6 +205,6 @@ class Draft:
 
 def _earlier(call: Call) -> list[str]:
     after = [call.after] if isinstance(call.after, str) else call.after
-    if not isinstance(after, Iterable) or not all(isinstance(name, str) for name in after):
+    if not isinstance(after, Collection) or not all(isinstance(name, str) for name in after):
         raise InvalidArgument(f"after must be a list of the names of other calls; got {after!r}")
     return sorted({*after, *([call.x] if isinstance(call.x, str) else [])})

@@ -23,7 +23,8 @@ class CompressedReducer:
 
     def __init__(self, ask: Callable[[object], Operation[Any]]) -> None:
         self._ask = ask
-        self._feedback: dict[tuple[str | int, str], Feedback] = {}
+        self._feedback: dict[tuple[object, str, str], Feedback] = {}
+        self._committed: dict[tuple[object, str], str] = {}  # what each key and path stands for
 
     def all_reduce(
         self, x: Any, op: str, out: Any, algorithm: str, codec: object, key: object, weight: object
@@ -49,6 +50,8 @@ class CompressedReducer:
                 scale, divisor = (yield from bundles.share_of(checked, signature, party)), 1
             encoding = Encode(chosen, tensors, scale)
             totals = yield from self._reduce(signature, encoding, divisor, algorithm, party)
+            for leaf in bundle.leaves if key is not None else ():
+                self._committed[key, leaf.path] = describe(leaf.dtype, leaf.array.shape)
             with np.errstate(over="ignore"):
                 pairs = zip(totals, bundle.leaves, strict=True)
                 return bundle.deliver(
@@ -85,10 +88,9 @@ class CompressedReducer:
         if not isinstance(key, str | int):
             raise InvalidArgument(f"key must be a string or an int; got {key!r}")
         description = describe(leaf.dtype, leaf.array.shape)
-        feedback = self._feedback.setdefault((key, leaf.path), Feedback(description))
-        if feedback.description != description:
+        if (held := self._committed.get((key, leaf.path), description)) != description:
             raise InvalidArgument(
-                f"key {key!r} holds the error feedback of a {feedback.description} tensor, and "
+                f"key {key!r} holds the error feedback of a {held} tensor, and "
                 f"this one is {description}; give each tensor a key of its own"
             )
-        return feedback
+        return self._feedback.setdefault((key, leaf.path, description), Feedback(description))

@@ -112,7 +112,7 @@ class Communicator:
                 return reductions.all_reduce(self._channel, x, op, out, algorithm)
             else:
                 pending = bundles.all_reduce(x, op, out, algorithm, weight)
-        except InvalidArgument as error:
+        except (InvalidArgument, MemoryError) as error:
             self._take_turn("all_reduce", error)
             raise
         return self._channel.submit(pending)
@@ -279,7 +279,7 @@ class Communicator:
             raise self._refusal(name)
         try:
             return prepare(*arguments)
-        except InvalidArgument as error:
+        except (InvalidArgument, MemoryError) as error:
             self._take_turn(name, error)
             raise
 
@@ -288,7 +288,7 @@ class Communicator:
             f"{name}() cannot start: {self._closed or self._custody.out_of_step}"
         )
 
-    def _take_turn(self, name: str, error: InvalidArgument) -> None:
+    def _take_turn(self, name: str, error: Exception) -> None:
         turn = exchanges.meeting(collectives.refusal(name, error))
         self._channel.all_reduce(turn, NO_DATA, NO_DATA)._seen = True
 

@@ -12,6 +12,7 @@ from actorcomm.schedules.topology import Layout
 
 HISTORY = 5  # measurements kept for each link
 SLOW_LINK_FACTOR = 1.5  # Links that differ by less are alike, so that noise reorders no ring.
+CHANGE_FACTOR = 2.0  # A figure that moves by less is the same.
 MAX_MENDS = 64
 SMALLEST_PIECE_BYTES = 64 << 10
 CHEAP_PIECE_BYTES = 256 << 10  # Larger ones save no more time in system calls.
@@ -65,6 +66,16 @@ class Network:
     def link(self, a: int, b: int) -> Link:
         """One that was not measured is taken to be like those that were."""
         return self.measured.get(pair(a, b)) or self._typical[a == b]
+
+    def is_like(self, other: "Network") -> bool:
+        if self.measured.keys() != other.measured.keys() or self.layout != other.layout:
+            return False
+        pairs = ((link, other.measured[ends]) for ends, link in self.measured.items())
+        return all(
+            max(both) <= CHANGE_FACTOR * min(both)
+            for a, b in pairs
+            for both in zip(a, b, strict=True)
+        )
 
     @cached_property
     def _typical(self) -> dict[bool, Link]:

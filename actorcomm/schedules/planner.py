@@ -28,7 +28,7 @@ RETRIAL_GAP = 16  # calls
 # All of these count only the time spent in exchanges.
 FIRST_SURVEY_AFTER_S = 0.02
 SURVEY_INTERVAL_S = 60.0
-SURVEY_SHARE = 0.1  # the most that surveys may take, however often things slow down
+SURVEY_SHARE = 0.03  # the most that surveys may take, however often things slow down
 SLOWDOWN_FACTOR, SLOWDOWN_MARGIN_S, SLOWDOWN_CALLS = 2.0, 2e-3, 3
 
 
@@ -64,6 +64,11 @@ class _Contest:
             ran.best_factor = min(ran.best_factor, ran.factor)
         self.next = self._pick(nbytes)
         return is_slow
+
+    def accept_times(self) -> None:
+        """What has slowed the calls down is not the links, so their times are the usual ones now."""
+        for each in self._candidates:
+            each.best_factor = float("inf")
 
     def _pick(self, nbytes: int) -> _Candidate:
         candidates = self._candidates
@@ -121,10 +126,14 @@ class Planner:
             self.survey_due = self._slow_calls >= SLOWDOWN_CALLS or self._busy_s > SURVEY_INTERVAL_S
 
     def learn(self, measured: Mapping[Pair, Link], survey_s: float) -> None:
-        """Take the result of a survey, and start all contests again."""
+        """Take the result of a survey. If the links have changed, all contests start again."""
         self._history.add(measured)
-        self.network = self._history.network(self.network.nodes)
-        self._contests.clear()
+        network = self._history.network(self.network.nodes)
+        if not network.is_like(self.network):
+            self.network = network
+            self._contests.clear()
+        for contest in self._contests.values():
+            contest.accept_times()
         self._busy_s, self._survey_s, self._slow_calls, self.survey_due = 0, survey_s, 0, False
 
     def _is_free(self, pattern: Pattern) -> bool:

@@ -11,8 +11,6 @@ from actorcomm.protocol.messages import Member
 from actorcomm.testing.loop import VirtualLoop
 from actorcomm.testing.scheduler import Ended, Fiber, Owner, Scheduler
 
-_COMMUNICATOR, _GROUP = "actorcomm communicator", "actorcomm group"  # the names of workers
-
 
 class Process(Platform):
     """Once it has exited its threads stand still, until the simulation is over."""
@@ -24,8 +22,6 @@ class Process(Platform):
         self.has_exited = False
         self.loses_bytes = False  # whether what it has sent is lost unless it has arrived
         self.exchanges_to_live = math.inf  # It dies inside the one after these.
-        self._group_workers: set[Fiber | None] = set()
-        self._waiting: dict[Fiber, list[Action]] = {}  # each with what to call afterwards
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         if self.is_killed:
@@ -71,10 +67,7 @@ class Process(Platform):
                     self.scheduler.park()
                     is_idle = False
                     continue
-                if name == _COMMUNICATOR:
-                    self._let_groups_finish_asking()
                 if (job := jobs.popleft()) is None:
-                    self._group_workers.discard(fiber)
                     return
                 job()
                 del job
@@ -84,31 +77,36 @@ class Process(Platform):
             jobs.append(job)
             if fiber is None and job is not None and not self.is_killed:
                 fiber = self.spawn(name, serve)
-                if name == _GROUP:
-                    self._group_workers.add(fiber)
             elif fiber is not None and is_idle:
                 self.scheduler.wake(fiber)
 
         return put
 
     def wait(self, arrange: Callable[[Action], bool]) -> None:
-        done, fiber = Latch(self.scheduler), self.scheduler.running
-        assert fiber is not None
+        done = Latch(self.scheduler)
         if arrange(done.open):
-            self._waiting[fiber] = []
             done.wait()
-            for action in self._waiting.pop(fiber):
-                action()
 
-    def _let_groups_finish_asking(self) -> None:
-        """A group's worker holds its channel's lock while it waits for the compressor.
+    def new_lock(self) -> "Lock":
+        return Lock(self.scheduler)
 
-        The communicator's worker takes that lock too, and a real lock would stop all fibers.
-        """
-        while asking := next((f for f in self._waiting if f in self._group_workers), None):
-            answered = Latch(self.scheduler)
-            self._waiting[asking].append(answered.open)
-            answered.wait()
+
+class Lock:
+    """A real one, held by a fiber that waits, would stop all fibers."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._turns: deque[Latch] = deque()  # the holder's first
+
+    def __enter__(self) -> None:
+        self._turns.append(turn := Latch(self._scheduler))
+        if len(self._turns) > 1:
+            turn.wait()
+
+    def __exit__(self, *exception: object) -> None:
+        self._turns.popleft()
+        if self._turns:
+            self._turns[0].open()
 
 
 class Latch:

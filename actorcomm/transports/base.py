@@ -9,6 +9,7 @@ finish without anyone who may die. That moment is its commit.
 """
 
 from collections.abc import Callable, Sequence
+from mmap import mmap
 from typing import Any, NamedTuple, Protocol
 
 from actorcomm.arrays.dtypes import Array
@@ -21,6 +22,17 @@ MAX_TEXT_BYTES = HEADER_BYTES - TEXT_AT
 
 def make_header(claim: bytes, text: bytes) -> bytes:
     return claim + bytes([len(text)]) + text
+
+
+class Headers(NamedTuple):
+    claims_agree: bool
+    texts: tuple[bytes, ...]
+
+
+def read_headers(memory: bytes | mmap, starts: Sequence[int]) -> Headers:
+    claims = {memory[at : at + CLAIM_BYTES] for at in starts}
+    texts = [memory[at + TEXT_AT : at + TEXT_AT + memory[at + CLAIM_BYTES]] for at in starts]
+    return Headers(len(claims) == 1, tuple(texts))
 
 
 class Move(NamedTuple):

@@ -15,7 +15,7 @@ from actorcomm.schedules.algorithms import Choice, reduces_once, schedule
 from actorcomm.schedules.pattern import Pattern
 from actorcomm.schedules.planner import Planner, must_widen
 from actorcomm.schedules.program import AREA, Code, Instruction, commit, encode
-from actorcomm.transports.base import TEXT_AT, Exchange, Move, Outcome
+from actorcomm.transports.base import Exchange, Headers, Move, Outcome, read_headers
 from actorcomm.transports.stage import ProgramCache, Stage
 
 KEPT_SCRATCH_BYTES = 8 << 20
@@ -55,10 +55,8 @@ class LinkStages:
                 return self._stage(body.whole, move, choice, body)
         return Stage(self._greeting_alone, (self._desk,), None, self._neighbours)
 
-    def texts(self) -> tuple[bytes, ...]:
-        desk = bytes(self._desk)
-        starts = (meetings.header_at(member) + TEXT_AT for member in range(self._size))
-        return tuple(desk[at : at + desk[at - 1]] for at in starts)
+    def headers(self) -> Headers:
+        return read_headers(bytes(self._desk), [*map(meetings.header_at, range(self._size))])
 
     def rest(self, move: Move) -> Stage:
         choice, body = self._body(move.pattern)

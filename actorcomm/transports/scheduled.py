@@ -101,7 +101,7 @@ class ScheduledTransport:
         try:
             run = self._run = _Run(lane.finished, stage, exchange)
             status = lane.run_briefly(stage.code, self._caller_patience_ns, *stage.regions)
-            if status == PAUSED and host.is_small((plan := exchange.plan(host.texts())).pattern):
+            if status == PAUSED and host.is_small((plan := self._decide(exchange)).pattern):
                 stage = run.stage = host.rest(plan)
                 status = lane.run_briefly(stage.code, self._caller_patience_ns, *stage.regions)
         except BaseException:
@@ -122,7 +122,7 @@ class ScheduledTransport:
             if status == DONE:
                 return self._conclude(stage)
             if status == PAUSED:
-                run.stage = self._rest(exchange.plan(self._greeter.texts()))
+                run.stage = self._rest(self._decide(run.exchange))
             elif halted:
                 return None
 
@@ -156,6 +156,11 @@ class ScheduledTransport:
     def release(self) -> None:
         if self._host is not None:
             self._host.segment.release()
+
+    def _decide(self, exchange: Exchange) -> Move:
+        """A member may have paused only to open a link, while the others have gone straight on."""
+        claims_agree, texts = self._greeter.headers()
+        return exchange.move if claims_agree and exchange.move else exchange.plan(texts)
 
     def _rest(self, move: Move) -> Stage:
         if self._host is not None and self._host.takes(move.pattern):

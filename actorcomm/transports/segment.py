@@ -6,7 +6,7 @@ import weakref
 
 from actorcomm.arrays._native import FLAG_BYTES, Lane
 from actorcomm.schedules.shared_memory import LOCATION_BYTES, Seat
-from actorcomm.transports.base import TEXT_AT
+from actorcomm.transports.base import Headers, read_headers
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.memory import Location, MemoryFile, SharedBuffer
 
@@ -35,11 +35,10 @@ class Segment:
         if nbytes > len(self.area):
             self.area = self._area_file.map_reserved(nbytes)
 
-    def texts(self) -> tuple[bytes, ...]:
-        """Of the headers in the running exchange."""
-        window, skip = self._window, LOCATION_BYTES + TEXT_AT
-        starts = [slot + skip for slot in self._slots[self.lane.finished % 2]]
-        return tuple([window[at : at + window[at - 1]] for at in starts])
+    def headers(self) -> Headers:
+        """Of the running exchange."""
+        slots = self._slots[self.lane.finished % 2]
+        return read_headers(self._window, [slot + LOCATION_BYTES for slot in slots])
 
     def offer(self, location: Location) -> bytes:
         """Let peers map one of this member's buffers. The result goes before its header."""

@@ -21,7 +21,7 @@ class HostStages:
     def __init__(self, seat: schedules.Seat, segment: Segment) -> None:
         self._seat, self.segment = seat, segment
         self._programs: ProgramCache[tuple[bytes, int]] = ProgramCache()  # and the bytes sent
-        self.texts = segment.texts
+        self.headers = segment.headers
 
     def takes(self, pattern: Pattern) -> bool:
         """A named algorithm runs over links instead."""

@@ -76,7 +76,7 @@ def with_tensors(comm):
 
     doubles, numbers = array.array("d", [me, 10]), np.arange(3) + me
     assert comm.all_reduce(doubles, out=doubles).wait() is doubles
-    assert doubles.tolist() == [1, 20]
+    assert doubles.tolist() == comm.broadcast(doubles, 0).wait().tolist() == [1, 20]
     assert comm.all_gather(OnlyDLPack(numbers)).wait().tolist() == [[0, 1, 2], [1, 2, 3]]
 
 

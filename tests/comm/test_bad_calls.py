@@ -45,6 +45,11 @@ BAD_CALLS = {
     "weight goes with": lambda comm, x: comm.all_reduce(x, weight=1),
     "weight must be a number, 0 or more": lambda comm, x: comm.all_reduce(x, "mean", weight=-1),
     "weight must be finite": lambda comm, x: comm.all_reduce(x, "mean", weight=np.inf),
+    "weight must be a number": lambda comm, x: comm.all_reduce(x, "mean", weight=10**400),
+    "a key of x is a memoryview": lambda comm, x: comm.all_gather_list({memoryview(b"k"): 1}),
+    "after must be a list": lambda comm, x: comm.plan(
+        {"a": ac.Call("all_gather", x, after=iter("b"))}
+    ),
     "takes a dict from names": lambda comm, x: comm.plan([x]),
     "shard must be": lambda comm, x: comm.sync({}, shard=[1]),
 }
@@ -128,6 +133,19 @@ def disagree(comm):
         assert odd_text in second_side
         assert all((buffer == 1).all() for buffer in buffers)
         assert comm.all_reduce(np.full(3, comm.rank + 1)).wait().tolist() == [6, 6, 6]
+
+
+def goes_on_after_a_refusal(comm):
+    x = np.broadcast_to(1.0, (1 << 50,) if comm.rank else (2,))
+    with pytest.raises(MemoryError if comm.rank else ac.Mismatch):
+        comm.all_reduce(x).wait()
+    with pytest.raises(ac.Mismatch):
+        comm.all_reduce(np.ones(4 + comm.rank), codec="topk:k=4", key="w").wait()
+    return comm.all_reduce(np.ones(4), codec="topk:k=4", key="w").wait().tolist()
+
+
+def test_a_call_that_did_not_commit_leaves_no_trace(jobs):
+    assert jobs.run(goes_on_after_a_refusal, 2) == {0: [2] * 4, 1: [2] * 4}
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

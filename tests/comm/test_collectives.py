@@ -223,6 +223,20 @@ def test_parts_may_be_empty_uneven_and_ever_changing(jobs, transport):
     assert len(jobs.run(uneven_parts, 3, transport=transport)) == 3
 
 
+def repeats_a_state(comm):
+    state = {name: np.full(3, n) for n, name in enumerate("abcdef")}
+    for turn in range(8):
+        got = comm.broadcast(state if comm.rank == 0 else None, 0).wait()
+        assert [array[0] for array in got.values()] == list(range(6))
+        assert comm.scatter([turn] * 6 if comm.rank == 0 else [], 0).wait() == turn
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_guess_holds_while_some_members_open_a_link(jobs, transport):
+    """The planner tries a new algorithm in each call, and with six ranks one needs a new link."""
+    assert len(jobs.run(repeats_a_state, 6, transport=transport, op_timeout=30)) == 6
+
+
 def test_a_plain_process_is_a_job_of_one():
     with ac.connect() as comm:
         assert (comm.rank, comm.members, comm.size, comm.index, comm.leader) == (0, (0,), 1, 0, 0)

@@ -55,12 +55,14 @@ def issued_together(comm):
         lambda: comm.all_reduce(me + 2.0),
         lambda: comm.all_reduce(me + 3.0, "max"),
         lambda: comm.all_reduce(me + 4),
+        lambda: comm.all_reduce(x, out=x),
+        lambda: comm.all_reduce(x[1:]),
     ]
     operations = queue_on_all(comm, mixed)
     with pytest.raises(ac.Mismatch, match=r"\(2,\).*\(3,\)"):
         operations.pop(4).wait()
-    assert [operation.wait() for operation in operations][3:] == [3.0, 5.0, 4.0, 9]
-    assert x.tolist() == [8, 8]
+    assert [operation.wait() for operation in operations][3:7] == [3.0, 5.0, 4.0, 9]
+    assert (x.tolist(), operations[-1].wait().tolist()) == ([16, 16], [32])
 
     # One member waits for each, so the other's queue is always the longer.
     totals = [comm.all_reduce(n + 1) if me else comm.all_reduce(n).wait() for n in range(100)]

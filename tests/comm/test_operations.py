@@ -92,6 +92,37 @@ def test_ctrl_c_abandons_the_wait_but_not_the_operation(jobs):
     assert len(jobs.run(interrupted, 2)) == 2
 
 
+def interrupted_in_a_shortcut(comm):
+    def broadcast(length):
+        return comm.broadcast(np.ones(length) if comm.rank == 0 else None, 0)
+
+    def interrupted(*arguments):
+        del transport.attempt_bare
+        transport.attempt_bare(*arguments)
+        raise KeyboardInterrupt
+
+    comm.barrier().wait()
+    while not comm.all_reduce(bool(comm._channel._party.shortcuts), "min").wait():
+        broadcast(4).wait()
+    # Behind a pending call, this one changes the guess and leaves the shortcut as it was.
+    for operation in (comm.all_reduce([np.ones(1 << 19)]), broadcast(1 << 17)):
+        operation.wait()
+    if comm.rank == 0:
+        await_mark("interrupted")
+        broadcast(4).wait()
+    else:
+        transport = comm._channel._transport
+        transport.attempt_bare = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            broadcast(4)
+        mark("interrupted")
+    return [comm.all_reduce(10 + n).wait() for n in range(3)]
+
+
+def test_ctrl_c_in_an_outdated_shortcut_harms_no_later_operation(jobs):
+    assert jobs.run(interrupted_in_a_shortcut, 2) == {0: [20, 22, 24], 1: [20, 22, 24]}
+
+
 def leaves_early(comm):
     if comm.rank == 1:
         await_mark("called")
