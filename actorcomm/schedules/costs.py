@@ -1,5 +1,9 @@
-"""How long an algorithm should take: its hops' latency, and its bytes at the narrowest place."""
+"""How long an algorithm should take: its hops' latency, and its bytes at the narrowest place.
 
+Sums are exact, because `sum` rounds differently from Python 3.12 on, and members must agree.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -39,7 +43,7 @@ class Cost(NamedTuple):
 @lru_cache(256)
 def cost(kind: Kind, algorithm: str, root: int | None, network: Network) -> Cost:
     costs = [_phase_cost(phase, network) for phase in phases(kind, algorithm, root, network)]
-    return Cost(*map(sum, zip(Cost(0, 0, 0), *costs, strict=True)))
+    return Cost(*map(math.fsum, zip(Cost(0, 0, 0), *costs, strict=True)))
 
 
 @lru_cache(16)
@@ -122,8 +126,8 @@ def _phase_cost(phase: Phase, network: Network) -> Cost:
         for place in within if a == b else [("from", a), ("to", b), ("link", a, b)]:
             loads[place] += share
             rates[place] = max(rates.get(place, 0), link.bytes_per_s)
-    hop_s = sum(link.latency_s for link in links) / len(links)
-    hop_s_per_byte = sum(1 / link.bytes_per_s for link in links) / len(links)
+    hop_s = math.fsum(link.latency_s for link in links) / len(links)
+    hop_s_per_byte = math.fsum(1 / link.bytes_per_s for link in links) / len(links)
     busiest = max(Counter(edge.sender for edge in phase.edges).values())
     return Cost(
         phase.hops * hop_s + max(0, busiest - phase.hops) * MESSAGE_S,

@@ -5,13 +5,12 @@ has proved fastest. Every member has a planner, and feeds it the same figures in
 only those that all have seen in a committed exchange. So all pick alike without asking each other.
 """
 
-from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from actorcomm.arrays.dtypes import is_narrow_float
 from actorcomm.schedules import costs
 from actorcomm.schedules.algorithms import Choice, reduces_once
+from actorcomm.schedules.contest import Candidate, Contest
 from actorcomm.schedules.network import LARGEST_PIECE_BYTES, Link, LinkHistory, Pair
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.topology import torus_sides
@@ -20,68 +19,13 @@ MAX_LINEAR_MEMBERS = 16  # Past this, a link to every member costs too much to s
 
 # An algorithm is tried if it is predicted to be within this factor, or this time, of the best.
 TRIAL_FACTOR, TRIAL_MARGIN_S = 2.0, 1e-3
-FIRST_TRIALS = 3
-SAMPLES = 5
-RETRIAL_SHARE = 0.005  # of the time, that each losing algorithm may waste on another chance
-RETRIAL_GAP = 16  # calls
 
 # All of these count only the time spent in exchanges.
 FIRST_SURVEY_AFTER_S = 0.02
 SURVEY_INTERVAL_S = 60.0
-SURVEY_SHARE = 0.03  # the most that surveys may take, however often things slow down
-SLOWDOWN_FACTOR, SLOWDOWN_MARGIN_S, SLOWDOWN_CALLS = 2.0, 2e-3, 3
-
-
-@dataclass(slots=True)
-class _Candidate:
-    choice: Choice
-    cost: costs.Cost
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
-    factor: float = 1.0  # the median of the samples, which are measured over predicted times
-    best_factor: float = float("inf")
-    last_call: int = 0
-
-    def predicted(self, nbytes: int) -> float:
-        return self.cost.seconds(nbytes, self.choice.piece_bytes)
-
-
-class _Contest:
-    """Among the algorithms for one kind of exchange, at sizes within a factor of two."""
-
-    def __init__(self, candidates: list[_Candidate]) -> None:
-        self._candidates = candidates  # the most promising first
-        self._calls = 0
-        self.next = self.leader = candidates[0]
-
-    def record(self, nbytes: int, seconds: float) -> bool:
-        """Take the time of `next`, and say whether that was much slower than it has been."""
-        ran, predicted = self.next, self.next.predicted(nbytes)
-        is_slow = seconds > SLOWDOWN_FACTOR * ran.best_factor * predicted + SLOWDOWN_MARGIN_S
-        self._calls = ran.last_call = self._calls + 1
-        ran.samples.append(seconds / predicted)
-        ran.factor = sorted(ran.samples)[(len(ran.samples) - 1) // 2]
-        if len(ran.samples) >= FIRST_TRIALS:
-            ran.best_factor = min(ran.best_factor, ran.factor)
-        self.next = self._pick(nbytes)
-        return is_slow
-
-    def accept_times(self) -> None:
-        """What has slowed the calls down is not the links, so their times are the usual ones now."""
-        for each in self._candidates:
-            each.best_factor = float("inf")
-
-    def _pick(self, nbytes: int) -> _Candidate:
-        candidates = self._candidates
-        if self._calls < FIRST_TRIALS * len(candidates):
-            return candidates[self._calls % len(candidates)]
-        times = [each.factor * each.predicted(nbytes) for each in candidates]
-        best = min(times)
-        self.leader = candidates[times.index(best)]
-        for each, seconds in zip(candidates, times, strict=True):
-            idle = self._calls - each.last_call
-            if idle >= RETRIAL_GAP and seconds - best <= RETRIAL_SHARE * idle * best:
-                return each
-        return self.leader
+SURVEY_SHARE = 0.1  # the most that surveys may take, however often things slow down
+IDLE_SURVEY_SHARE = 0.01  # after one that found nothing new
+SLOWDOWN_CALLS = 3
 
 
 class Planner:
@@ -89,8 +33,8 @@ class Planner:
 
     def __init__(self, nodes: Sequence[int], history: LinkHistory) -> None:
         self._history, self.network = history, history.network(nodes)
-        self._contests: dict[tuple[object, ...], _Contest] = {}
-        self._busy_s = self._survey_s = 0.0  # since the last survey, and in it
+        self._contests: dict[tuple[object, ...], Contest] = {}
+        self._busy_s = self._next_survey_s = 0.0  # both since the last survey
         self._slow_calls = 0
         self.survey_due = False
 
@@ -122,25 +66,25 @@ class Planner:
         self._busy_s += seconds
         if not self.network.measured:
             self.survey_due = self._busy_s >= FIRST_SURVEY_AFTER_S
-        elif self._busy_s * SURVEY_SHARE >= self._survey_s:
+        elif self._busy_s >= self._next_survey_s:
             self.survey_due = self._slow_calls >= SLOWDOWN_CALLS or self._busy_s > SURVEY_INTERVAL_S
 
     def learn(self, measured: Mapping[Pair, Link], survey_s: float) -> None:
         """Take the result of a survey. If the links have changed, all contests start again."""
         self._history.add(measured)
         network = self._history.network(self.network.nodes)
-        if not network.is_like(self.network):
+        is_news = not network.is_like(self.network)
+        self._next_survey_s = survey_s / (SURVEY_SHARE if is_news else IDLE_SURVEY_SHARE)
+        if is_news:
             self.network = network
             self._contests.clear()
-        for contest in self._contests.values():
-            contest.accept_times()
-        self._busy_s, self._survey_s, self._slow_calls, self.survey_due = 0, survey_s, 0, False
+        self._busy_s, self._slow_calls, self.survey_due = 0, 0, False
 
     def _is_free(self, pattern: Pattern) -> bool:
         has_rivals = pattern.kind is not Kind.ALL_TO_ALL and len(self.network.nodes) > 1
         return pattern.algorithm == "auto" and has_rivals and pattern.nbytes > 0
 
-    def _contest(self, pattern: Pattern) -> _Contest:
+    def _contest(self, pattern: Pattern) -> Contest:
         """It depends on nothing but its key, since a member may ask about a move never made."""
         bits = pattern.nbytes.bit_length()
         key = (pattern.kind, pattern.root, _rounds_sums(pattern), bits)
@@ -151,7 +95,7 @@ class Planner:
             best = candidates[0].predicted(nbytes)
             limit = max(best * TRIAL_FACTOR, best + TRIAL_MARGIN_S)
             kept = [each for each in candidates if each.predicted(nbytes) <= limit]
-            contest = self._contests[key] = _Contest(kept)
+            contest = self._contests[key] = Contest(kept)
         return contest
 
     def _rivals(self, kind: Kind) -> list[str]:
@@ -168,11 +112,11 @@ class Planner:
         }
         return [name for name, is_rival in differs.items() if is_rival]
 
-    def _candidate(self, pattern: Pattern, algorithm: str) -> _Candidate:
+    def _candidate(self, pattern: Pattern, algorithm: str) -> Candidate:
         latency_s, *rates = costs.cost(pattern.kind, algorithm, pattern.root, self.network)
         width = 2 if must_widen(pattern, algorithm, len(self.network.nodes)) else 1
         cost = costs.Cost(latency_s, *(width * rate for rate in rates))
-        return _Candidate(self._choice(algorithm), cost)
+        return Candidate(self._choice(algorithm), cost)
 
     def _choice(self, algorithm: str) -> Choice:
         return Choice(algorithm, self.network.layout, self.network.piece_bytes)

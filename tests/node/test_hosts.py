@@ -15,7 +15,7 @@ QUICK = ["--node-timeout", 3]
 
 
 def describes_itself(comm):
-    view = until(lambda: comm._engine.view)
+    view = until(lambda: comm._engine.standing.view)
     mark(f"saw {comm.rank}")
     for rank in comm.members:
         await_mark(f"saw {rank}")

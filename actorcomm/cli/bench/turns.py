@@ -9,7 +9,7 @@ from actorcomm.cli.bench.collectives import COLLECTIVES
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.sizes import format_size
 from actorcomm.errors import ActorcommError
-from actorcomm.schedules.planner import FIRST_TRIALS
+from actorcomm.schedules.contest import FIRST_HEATS
 
 TURN_S = 0.1
 FEWEST_CALLS = 3
@@ -70,7 +70,7 @@ def _warm_up(rival: Rival, case: Case, settles: bool) -> int:
     if not (settles and algorithms):
         return times
     # The calls so far have brought on the survey of the links, after which `auto` starts over.
-    trials = FIRST_TRIALS * len(algorithms) if seconds > SLOW_CALL_S else SETTLING_CALLS
+    trials = FIRST_HEATS * len(algorithms) if seconds > SLOW_CALL_S else SETTLING_CALLS
     return _calls_per_turn(_turn(rival, case, max(times, trials)).seconds)
 
 
