@@ -45,6 +45,9 @@ class Contest:
 
     def record(self, nbytes: int, seconds: float) -> bool:
         """Take the time of `next`, and say whether that was much slower than is usual for it."""
+        if self._rest > 1 and seconds < SLOWDOWN_MARGIN_S:  # All of the below, in less time.
+            self._rest -= 1
+            return False
         ran, predicted = self.next, self.next.predicted(nbytes)
         limit_s = SLOWDOWN_FACTOR * ran.factor * predicted + SLOWDOWN_MARGIN_S
         is_slow = self._heats >= FIRST_HEATS and seconds > limit_s

@@ -15,6 +15,7 @@ from actorcomm.schedules.network import LARGEST_PIECE_BYTES, Link, LinkHistory, 
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.topology import torus_sides
 
+MAX_ENTERED = 4096
 MAX_LINEAR_MEMBERS = 16  # Past this, a link to every member costs too much to set up.
 
 # An algorithm is tried if it is predicted to be within this factor, or this time, of the best.
@@ -34,13 +35,14 @@ class Planner:
     def __init__(self, nodes: Sequence[int], history: LinkHistory) -> None:
         self._history, self.network = history, history.network(nodes)
         self._contests: dict[tuple[object, ...], Contest] = {}
+        self._entered: dict[Pattern, Contest] = {}  # only to find them faster
         self._busy_s = self._next_survey_s = 0.0  # both since the last survey
         self._slow_calls = 0
         self.survey_due = False
 
     def choose(self, pattern: Pattern) -> Choice:
-        if self._is_free(pattern):
-            return self._contest(pattern).next.choice
+        if contest := self._entered.get(pattern) or self._enter(pattern):
+            return contest.next.choice
         if pattern.kind is Kind.ALL_TO_ALL and pattern.algorithm == "linear":
             # Only a survey asks for this. In pieces, it would take their latencies for bandwidth.
             return Choice("linear", self.network.layout, LARGEST_PIECE_BYTES)
@@ -48,8 +50,8 @@ class Planner:
 
     def predict(self, pattern: Pattern) -> tuple[str, float]:
         """The algorithm that is fastest as far as is known, and its seconds."""
-        if self._is_free(pattern):
-            best = self._contest(pattern).leader
+        if contest := self._enter(pattern):
+            best = contest.leader
         else:
             best = self._candidate(pattern, self.choose(pattern).algorithm)
         meeting = costs.meeting_s(self.network)
@@ -57,9 +59,9 @@ class Planner:
 
     def observe(self, pattern: Pattern, seconds: float) -> None:
         """Take the slowest member's time for an exchange that ran as `choose` said."""
-        if not self._is_free(pattern):
+        if not (contest := self._entered.get(pattern) or self._enter(pattern)):
             return
-        is_slow = self._contest(pattern).record(pattern.nbytes, seconds)
+        is_slow = contest.record(pattern.nbytes, seconds)
         # A slowdown stays noted until a survey, though a rival that avoids the link may take over.
         if self._slow_calls < SLOWDOWN_CALLS:
             self._slow_calls = self._slow_calls + 1 if is_slow else 0
@@ -78,11 +80,18 @@ class Planner:
         if is_news:
             self.network = network
             self._contests.clear()
+            self._entered.clear()
         self._busy_s, self._slow_calls, self.survey_due = 0, 0, False
 
-    def _is_free(self, pattern: Pattern) -> bool:
+    def _enter(self, pattern: Pattern) -> Contest | None:
+        """None if there is nothing to choose."""
         has_rivals = pattern.kind is not Kind.ALL_TO_ALL and len(self.network.nodes) > 1
-        return pattern.algorithm == "auto" and has_rivals and pattern.nbytes > 0
+        if not (pattern.algorithm == "auto" and has_rivals and pattern.nbytes):
+            return None
+        if len(self._entered) >= MAX_ENTERED:
+            self._entered.clear()
+        contest = self._entered[pattern] = self._contest(pattern)
+        return contest
 
     def _contest(self, pattern: Pattern) -> Contest:
         """It depends on nothing but its key, since a member may ask about a move never made."""
