@@ -1,81 +1,36 @@
-"""Runs one group's operations in the order of their calls, through any number of views.
+"""Starts a group's operations, and runs a small one in the caller's thread if its peers are there.
 
-One thread at a time drives the transport, and holds `_driver` while it does: the caller, for a
-small operation that meets its peers at once, and otherwise a worker of the communicator's.
+One that has to wait joins the queue where it stands.
 """
 
-import contextlib
 import operator
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
-from actorcomm.arrays.pool import BufferPool
 from actorcomm.arrays.values import NO_DATA
-from actorcomm.cluster.heartbeat import Wait
-from actorcomm.comm import exchanges, fusion
+from actorcomm.comm import exchanges
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import (
-    Admission,
     Finish,
     Party,
     Pending,
-    Raised,
     Reduction,
     Shortcut,
     Steps,
     Summand,
     Task,
 )
-from actorcomm.comm.standing import Standing
-from actorcomm.comm.survey import survey
+from actorcomm.comm.sequencer import Sequencer
 from actorcomm.errors import ActorcommError
-from actorcomm.protocol import messages
-from actorcomm.protocol.messages import JOB, Group, Progress, View
-from actorcomm.schedules.network import LinkHistory
-from actorcomm.schedules.planner import Planner
-from actorcomm.transports.assembly import Seating
-from actorcomm.transports.base import Exchange, Move, Outcome, Transport
+from actorcomm.transports.base import Exchange, Move, Transport
 from actorcomm.transports.shm import ALGORITHM, SMALL_ALL_REDUCE_BYTES
 
-MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is done.
 MAX_SHORTCUTS = 1024
-FIRST_FUSION_LIMIT = 32  # It grows with success, since looking at the queue takes time too.
 
 
-@dataclass(frozen=True, slots=True)
-class Wiring:
-    """The ways out. Any thread may use them."""
-
-    open_transport: Callable[[Seating], Transport]
-    wake_communicator: Callable[[object], None]  # with the channel or post that has work, or None
-    tell_node: Callable[[messages.ToNode], None]
-    give_up: Callable[[BaseException], None]
-
-
-class Channel:
-    def __init__(self, group: Group, standing: Standing, pool: BufferPool, wiring: Wiring) -> None:
-        self.group, self.standing, self.pool, self.wiring = group, standing, pool, wiring
-        self.ranks = standing.ranks_of(group.ranks)  # as of the last sync
-        self.is_open = True
-        self._queue: deque[Pending] = deque()
-        self._driver = this_thread.platform.new_lock()
-        self._transport: Transport | None = None
-        self._party: Party | None = None
-        self._is_direct = False  # whether callers may drive the transport
-        self._released = 0  # exchanges in this view, on transports that have been let go
-        self._history = LinkHistory()
-        self._reported = False
-        self._closed: ActorcommError | None = None
-        self._fusion_limit = FIRST_FUSION_LIMIT
-
-    # In the caller's thread.
-
+class Channel(Sequencer):
     def all_reduce(
         self,
         reduction: Reduction,
@@ -192,38 +147,6 @@ class Channel:
         value = target if finish is None else finish(target)
         return Operation(task.name, value, party.ranks, sent, algorithm)
 
-    def submit(self, pending: Pending) -> Operation[Any]:
-        while len(self._queue) >= MAX_PENDING and (oldest := self._head()) is not None:
-            oldest.operation._block()
-        return self._adopt(pending, first=False)
-
-    def release_after_queue(self) -> None:
-        """Let the transport go once all that has been called is done."""
-        self.submit(Pending(Operation("close()"), _release))._seen = True
-
-    def newest(self) -> Operation[Any] | None:
-        try:
-            return self._queue[-1].operation
-        except IndexError:
-            return None
-
-    def forsake(self, error: ActorcommError) -> None:
-        """In a forked child, where the other threads are gone and the job is the parent's."""
-        self._driver, self._queue = this_thread.platform.new_lock(), deque()
-        self._is_direct, self._closed = False, error
-
-    def _adopt(self, pending: Pending, first: bool = True) -> Operation[Any]:
-        standing = self.standing
-        pending.epoch = standing.syncs_queued
-        try:
-            standing.syncs_queued += pending.is_sync  # First: Ctrl-C strikes as a call returns.
-            self._queue.appendleft(pending) if first else self._queue.append(pending)
-        finally:
-            self.wiring.wake_communicator(self)
-        if self._closed is not None:
-            self._fail_all(self._closed)
-        return pending.operation
-
     def _rescue(
         self, error: BaseException, transport: Transport, pending: Callable[[], Pending]
     ) -> None:
@@ -233,227 +156,6 @@ class Channel:
         elif transport.in_progress and not self._queue:
             self._adopt(pending())._seen = True
         self.wiring.wake_communicator(self)
-
-    # On the rank's loop.
-
-    def halt(self) -> None:
-        if (transport := self._transport) is not None:
-            transport.halt()
-
-    def observe_wait(self) -> Wait | None:
-        head, transport, party = self._head(), self._transport, self._party
-        view = self.standing.view
-        if head is None or transport is not self._transport:  # All must be of one view.
-            return None
-        name = head.operation._name
-        if view is None or self._reported:
-            return Wait(0 if view is None else view.number, self.group, 0, name, ())
-        if transport is None or party is None:
-            return None
-        absent = tuple(party.ranks[place] for place in transport.absent())
-        if not absent and not transport.in_progress:
-            return None
-        number = self._progress().committed
-        return Wait(party.view.number, self.group, number, name, absent or party.ranks, not absent)
-
-    # On a worker.
-
-    def drive(self) -> None:
-        """Run the queue until it is empty, or has to wait for a new view or a sync."""
-        with self._driving():
-            if self.group == JOB:  # Before an operation needs it.
-                self._open()
-            while not self._reported and self._step():
-                pass
-
-    def report(self) -> Progress:
-        """After `halt`: how far this rank has come. It comes no further until the next view."""
-        with self._driving():
-            if self._transport is not None and self._transport.in_progress and not self._reported:
-                self._step()  # It cannot commit, but may find that it holds the result.
-            self._reported, self._is_direct = True, False
-        return self._progress()
-
-    def settle(self, settled: int, view: View) -> None:
-        """Finish the old view, before this one is installed."""
-        with self._driving():
-            if self._transport is not None and settled > self._progress().committed:
-                self._resume(self._queue[0], self._transport.roll_forward())
-            if (head := self._head()) is not None:
-                head.steps = head.request = None
-            self._transport, self._party, self._is_direct = None, None, False
-            self._released, self._reported = 0, False
-            before = () if self.standing.view is None else self.standing.view.members
-            if not set(view.members) <= set(before):  # A newcomer would plan by other figures.
-                self._history = LinkHistory()
-
-    def refresh(self) -> None:
-        """After a sync. `_open` may run at the same time, so it must leave `ranks` alone."""
-        self.ranks = self.standing.ranks_of(self.group.ranks)
-        self._choose_path()
-
-    def close(self, error: ActorcommError) -> None:
-        with self._driver:
-            self._closed, self._transport, self._party = error, None, None
-        self._fail_all(error)
-
-    @contextlib.contextmanager
-    def _driving(self) -> Iterator[None]:
-        """A failure here is this rank's alone. It must leave, or its peers would wait for it."""
-        with self._driver:
-            try:
-                yield
-            except BaseException as error:
-                self._give_up(error)
-
-    def _give_up(self, error: BaseException) -> None:
-        self.standing.withdrawn = self._reported = True
-        self._is_direct = False
-        self.wiring.give_up(error)
-
-    def _open(self) -> None:
-        standing, view, group = self.standing, self.standing.view, self.group
-        if self._transport or self._closed or view is None or not standing.is_running:
-            return
-        node_of = dict(zip(view.ranks, view.nodes or [0] * len(view.members), strict=True))
-        ranks = tuple(rank for rank in group.ranks or view.ranks if rank in node_of)
-        nodes, place = tuple(node_of[rank] for rank in ranks), ranks.index(standing.member.rank)
-        name = f"{exchanges.digest(repr(group).encode()).hex()}+{self._released}"
-        planner, neighbours = Planner(nodes, self._history), [*node_of.values()].count(nodes[place])
-        self._party = Party(view, ranks, place, planner, self.pool)
-        self._transport = self.wiring.open_transport(
-            Seating(view.number, name, place, ranks, nodes, neighbours, planner, self.pool)
-        )
-        self._party.is_local = self._transport.is_local
-        self._choose_path()
-        if not standing.is_running:  # The halt came while there was no transport to take it.
-            self.halt()
-
-    def _choose_path(self) -> None:
-        standing, transport, group = self.standing, self._transport, self.group.ranks
-        if group:
-            is_plain = not standing.lost and self.ranks == group
-        else:
-            is_plain = not standing.lost or (standing.shrink and not standing.broken)
-        is_ready = transport is not None and transport.is_local and not self._reported
-        self._is_direct = is_plain and is_ready
-
-    def _step(self) -> bool:
-        """Take the oldest operation one exchange further. False if there is nothing to do now."""
-        if (head := self._head()) is None:
-            return False
-        if head.steps is None and not self._begin(head):
-            return self._head() is not head
-        assert self._party is not None
-        assert self._transport is not None
-        assert head.request is not None
-        if isinstance(head.request, Admission):
-            self.wiring.tell_node(messages.Admit(self._party.view.number, head.request.door))
-            return False
-        outcome = self._transport.complete(head.request)
-        if outcome is not None:
-            self._resume(head, outcome)
-        return outcome is not None
-
-    def _begin(self, head: Pending) -> bool:
-        """False if it has ended without an exchange, or cannot begin yet."""
-        standing = self.standing
-        is_under_way = self._transport is not None and self._transport.in_progress
-        if not is_under_way and not standing.is_running:
-            return False
-        if head.procedure is _release:
-            self._release()
-            self._end(head, None)
-            return False
-        if not is_under_way and not head.is_sync:
-            needs = head.needs if standing.shrink else None
-            verdict = standing.judge(head.operation._name, self.group.ranks, needs, head.epoch)
-            if verdict != "run":
-                if verdict != "wait":
-                    self._end(head, Raised(verdict))
-                return False
-        self._open()
-        if self._party is None:
-            return False
-        head.bytes_sent, head.algorithm = 0, ""
-        head.steps = head.procedure(self._party) if is_under_way else self._steps(head, self._party)
-        head.request = next(head.steps)
-        return True
-
-    def _steps(self, head: Pending, party: Party) -> Steps:
-        if party.planner.survey_due:
-            yield from survey(party)
-            head.bytes_sent, head.algorithm = 0, ""
-        if head.summand is not None and len(self._queue) > 1:
-            run = fusion.run_of(list(islice(self._queue, self._fusion_limit)))
-            if len(run) > 1:
-                result = yield from fusion.fuse(run, party)
-                count = len(result.values) if isinstance(result, fusion.Fused) else 0
-                self._fusion_limit = max(FIRST_FUSION_LIMIT, min(8 * count, fusion.MAX_FUSED))
-                return result
-        return (yield from head.procedure(party))
-
-    def _resume(self, head: Pending, outcome: Outcome) -> None:
-        assert head.steps is not None
-        assert self._party is not None
-        move = outcome.move
-        head.bytes_sent += outcome.bytes_sent
-        head.algorithm = outcome.algorithm
-        self._party.last_seconds = outcome.own_s, outcome.slowest_s
-        value = move.target if move.finish is None else move.finish(move.target)
-        try:
-            if isinstance(value, Raised):
-                raise StopIteration(value)
-            head.request = head.steps.send(value)
-        except StopIteration as end:
-            self._end(head, end.value)
-
-    def _end(self, head: Pending, result: object) -> None:
-        if head.procedure is not _release:  # To close a group is not to go on after a loss.
-            self.standing.note_use()
-        head.steps = head.request = None
-        results, shares = result if isinstance(result, fusion.Fused) else ([result], [1.0])
-        # First, so that the woken caller finds the queue empty.
-        ended = [self._queue.popleft() for _ in results]
-        if head.is_sync and self.standing.end_sync():
-            self.wiring.wake_communicator(None)
-        for pending, value, share in zip(ended, results, shares, strict=True):
-            operation = pending.operation
-            if isinstance(value, Raised):
-                operation._finish(error=value.error)
-                continue
-            operation.contributors = () if self._party is None else self._party.ranks
-            operation.bytes_sent, operation.algorithm = (
-                round(head.bytes_sent * share),
-                head.algorithm,
-            )
-            operation._finish(value)
-
-    def _release(self) -> None:
-        self._history = LinkHistory()
-        if self._transport is not None and self._transport.progress().committed:
-            transport, self._released = self._transport, self._progress().committed
-            self._transport, self._party, self._is_direct = None, None, False
-            transport.release()
-
-    def _progress(self) -> Progress:
-        transport, before = self._transport, self._released
-        committed, held, _ = Progress() if transport is None else transport.progress()
-        return Progress(before + committed, before + held, self.group)
-
-    def _head(self) -> Pending | None:
-        try:
-            return self._queue[0]
-        except IndexError:
-            return None
-
-    def _fail_all(self, error: ActorcommError) -> None:
-        while True:
-            try:
-                pending = self._queue.popleft()
-            except IndexError:
-                return
-            pending.operation._finish(error=type(error)(*error.args))
 
 
 def _doing(task: Task) -> Pending:
@@ -469,8 +171,3 @@ def _summing(summand: Summand, strict: bool, instead: Callable[[], Pending] | No
 
     signature = summand.reduction.signature
     return Pending(Operation(signature), procedure, None if strict else (), summand=summand)
-
-
-def _release(party: Party) -> Steps:
-    """Marks the place in a queue at which its group was closed."""
-    yield from ()

@@ -10,9 +10,10 @@ from typing import Any
 
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.heartbeat import Wait
-from actorcomm.comm.channel import Channel, Wiring
+from actorcomm.comm.channel import Channel
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.post import Post
+from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.errors import ActorcommError, InvalidArgument
 from actorcomm.protocol.messages import JOB, Group, Install, Progress, View

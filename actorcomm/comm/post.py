@@ -17,10 +17,10 @@ import msgpack
 from actorcomm.arrays import values
 from actorcomm.arrays.layout import as_bytes
 from actorcomm.cluster.heartbeat import Wait
-from actorcomm.comm.channel import MAX_PENDING, Wiring
 from actorcomm.comm.inbox import Inbox, Message
 from actorcomm.comm.operation import Operation, Receipt
 from actorcomm.comm.procedure import Needs
+from actorcomm.comm.sequencer import MAX_PENDING, Wiring
 from actorcomm.comm.standing import Standing, Verdict
 from actorcomm.errors import ActorcommError, CallTimeout, InvalidArgument, MembershipChanged
 from actorcomm.protocol.messages import LEFT, POST, Group, Member

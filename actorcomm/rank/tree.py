@@ -15,9 +15,10 @@ from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_un
 from actorcomm.cluster.heartbeat import Heartbeat, StallClock
 from actorcomm.cluster.uplink import Uplink
 from actorcomm.comm.actor import CommunicatorActor, Submitted
-from actorcomm.comm.channel import Channel, Wiring
+from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.operation import Operation
+from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.compression.actor import Compressor
 from actorcomm.errors import Disconnected, describe_reason

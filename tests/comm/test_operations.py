@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.comm import channel
+from actorcomm.comm import sequencer
 from tests.jobs import await_mark, mark, until
 
 LENGTHS = [3, 400_000]  # for the caller's thread, and for the communicator's
@@ -140,7 +140,7 @@ def test_leaving_waits_for_pending_operations(jobs):
 
 
 def past_the_limit(comm):
-    channel.MAX_PENDING = 4
+    sequencer.MAX_PENDING = 4
     if comm.rank == 0:
         threading.Timer(0.2, mark, ["go"]).start()
     else:
