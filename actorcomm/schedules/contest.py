@@ -36,9 +36,9 @@ class Candidate:
 
 
 class Contest:
-    def __init__(self, candidates: list[Candidate]) -> None:
+    def __init__(self, candidates: list[Candidate], knows_rates: bool) -> None:
         """The most promising comes first."""
-        self._candidates = candidates
+        self._candidates, self._knows_rates = candidates, knows_rates
         self._heat: list[float] = []
         self._heats = self._rest = 0
         self.next = self.leader = candidates[0]
@@ -54,6 +54,8 @@ class Contest:
         if self._rest:
             self._rest -= 1
         else:
+            # A shaped link lets one call's bytes pass in a burst, but not those of call after call.
+            seconds = max(seconds, nbytes * ran.cost.s_per_byte * self._knows_rates)
             ran.factors.append(seconds / predicted)
             self._heat.append(seconds / self._candidates[0].predicted(nbytes))  # Sizes differ.
             if len(self._heat) == len(self._candidates):

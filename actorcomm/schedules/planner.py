@@ -104,7 +104,7 @@ class Planner:
             best = candidates[0].predicted(nbytes)
             limit = max(best * TRIAL_FACTOR, best + TRIAL_MARGIN_S)
             kept = [each for each in candidates if each.predicted(nbytes) <= limit]
-            contest = self._contests[key] = Contest(kept)
+            contest = self._contests[key] = Contest(kept, bool(self.network.measured))
         return contest
 
     def _rivals(self, kind: Kind) -> list[str]:
