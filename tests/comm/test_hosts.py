@@ -52,7 +52,6 @@ def test_bytes_on_the_wire_match_the_formulas(jobs, network):
     for algorithm, share in SENT_BY_ALL.items():
         assert sum(own[algorithm][0] for own in counts.values()) == share * NBYTES
     left = {name: [counts[rank][name][1] / NBYTES for rank in (0, 2, 4)] for name in LEAVING}
-    print(left)
     for algorithm, shares in LEAVING.items():
         assert left[algorithm] == pytest.approx(shares, rel=0.03)
     assert max(left["hierarchical"]) < min(left["ring"])
