@@ -3,6 +3,7 @@
 The engine belongs to the rank's supervisor, so that a restarted communicator finds all as it was.
 """
 
+import copy
 import itertools
 import threading
 from collections.abc import Callable
@@ -60,7 +61,7 @@ class Engine:
         """It takes the lowest free number, as the same call does on the other members."""
         with self._registering:
             if self._closed is not None:
-                raise type(self._closed)(*self._closed.args)
+                raise copy.copy(self._closed)
             taken = {channel.group for channel in self._channels.values() if channel.is_open}
             group = next(g for n in itertools.count() if (g := Group(ranks, n)) not in taken)
             if group not in self._channels:

@@ -5,6 +5,7 @@ messages from before it, so that a step which is taken again never gets those of
 """
 
 import asyncio
+import copy
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -108,7 +109,7 @@ class Post:
         )
         self._run_on_loop(partial(self._start, request))
         if self._closed is not None:
-            self._end(request, error=type(self._closed)(*self._closed.args))
+            self._end(request, error=copy.copy(self._closed))
         return request
 
     def _run_on_loop(self, errand: Callable[[], None]) -> None:
@@ -158,7 +159,7 @@ class Post:
         if self._courier is not None:
             self._courier.close()
         for request in list(self._requests.values()):
-            self._end(request, error=type(error)(*error.args))
+            self._end(request, error=copy.copy(error))
         self._inbox = Inbox()
 
     def _advance(self) -> None:
@@ -192,9 +193,9 @@ class Post:
     def _catch_up(self) -> None:
         standing, view = self._standing, self._standing.view
         assert view is not None
-        nodes = view.nodes or [0] * len(view.members)
+        node_of = view.node_by_rank
         before = {member for member, _ in self._present.values()}
-        self._present = {m.rank: (m, node) for m, node in zip(view.members, nodes, strict=True)}
+        self._present = {member.rank: (member, node_of[member.rank]) for member in view.members}
         for member in before.difference(view.members):
             self._gone.add(member)
             if self._courier is not None:

@@ -5,6 +5,7 @@ small operation that meets its peers at once, and otherwise a worker of the comm
 """
 
 import contextlib
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -178,7 +179,7 @@ class Sequencer:
         standing, view, group = self.standing, self.standing.view, self.group
         if self._transport or self._closed or view is None or not standing.is_running:
             return
-        node_of = dict(zip(view.ranks, view.nodes or [0] * len(view.members), strict=True))
+        node_of = view.node_by_rank
         ranks = tuple(rank for rank in group.ranks or view.ranks if rank in node_of)
         nodes, place = tuple(node_of[rank] for rank in ranks), ranks.index(standing.member.rank)
         name = f"{exchanges.digest(repr(group).encode()).hex()}+{self._released}"
@@ -316,7 +317,7 @@ class Sequencer:
                 pending = self._queue.popleft()
             except IndexError:
                 return
-            pending.operation._finish(error=type(error)(*error.args))
+            pending.operation._finish(error=copy.copy(error))
 
 
 def _release(party: Party) -> Steps:

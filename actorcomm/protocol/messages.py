@@ -29,6 +29,10 @@ class View(NamedTuple):
     def ranks(self) -> tuple[int, ...]:
         return tuple(member.rank for member in self.members)
 
+    @property
+    def node_by_rank(self) -> dict[int, int]:
+        return dict(zip(self.ranks, self.nodes or [0] * len(self.members), strict=True))
+
 
 class Group(NamedTuple):
     """Names one order of operations. `number` tells apart open groups with the same ranks."""

@@ -39,8 +39,9 @@ class Communicator:
 
     def __init__(self, tree: RankTree, group: tuple[Channel, Custody] | None = None) -> None:
         self._tree, self._engine = tree, tree.engine
-        whole = tree.engine.job, Custody(tree.engine, newcomer=tree.welcome.late)
-        self._channel, self._custody = group or whole
+        if group is None:
+            group = tree.engine.job, Custody(tree.engine, newcomer=tree.welcome.late)
+        self._channel, self._custody = group
         self._rank = tree.engine.standing.member.rank
         self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message))
         self._stateful_syncs = 0

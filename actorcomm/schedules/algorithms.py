@@ -15,6 +15,7 @@ from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.program import (
     AREA,
     SOURCE,
+    STREAM_FROM_BYTES,
     TARGET,
     Place,
     Program,
@@ -24,8 +25,6 @@ from actorcomm.schedules.program import (
     send,
 )
 from actorcomm.schedules.topology import Layout, Level
-
-STREAM_FROM_BYTES = 8 << 20  # A target this large would only push other data out of the cache.
 
 
 class Choice(NamedTuple):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 # The regions that a program is run with. The lane supplies the first three. More may follow SOURCE.
 SLOTS, FRONT_CELLS, BACK_CELLS, HEADER, AREA, TARGET, SOURCE = range(7)
 
+STREAM_FROM_BYTES = 8 << 20  # A target this large would only push other data out of the cache.
+
 
 class Code(IntEnum):
     COPY = 0

@@ -25,6 +25,7 @@ from actorcomm.schedules.program import (
     HEADER,
     SLOTS,
     SOURCE,
+    STREAM_FROM_BYTES,
     TARGET,
     Code,
     Instruction,
@@ -54,7 +55,7 @@ class Seat:
     relay_bytes: int = 256 << 10  # the most that it passes on per round in other collectives
     repeat_bytes: int = 32 << 10  # extra copying that is cheaper than meeting once more
     stream_area_from_bytes: int = 1 << 20
-    stream_target_from_bytes: int = 8 << 20
+    stream_target_from_bytes: int = STREAM_FROM_BYTES
 
     @property
     def slot_bytes(self) -> int:

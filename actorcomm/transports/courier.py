@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from actorcomm.arrays._native import Link
-from actorcomm.arrays.dtypes import Array, by_name
+from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.layout import as_bytes
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.protocol.messages import Member
@@ -214,7 +214,7 @@ class LinkCourier:
             yield memoryview(lengths)
             envelope_bytes, data_bytes = _LENGTHS.unpack(lengths)
             envelope = bytearray(envelope_bytes)
-            data = self._pool.empty((data_bytes,), by_name("uint8"))
+            data = self._pool.empty((data_bytes,), BYTE)
             yield memoryview(envelope)
             yield data.data
             # Confirmed first: once the receiver has the letter, it may leave the job at any time.

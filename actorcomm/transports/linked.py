@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actorcomm.arrays._native import copy_dense
-from actorcomm.arrays.dtypes import Array, by_name, kernel_for
+from actorcomm.arrays.dtypes import BYTE, Array, by_name, kernel_for
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.schedules import meetings
 from actorcomm.schedules.algorithms import Choice, reduces_once, schedule
@@ -19,7 +19,7 @@ from actorcomm.transports.base import Exchange, Headers, Move, Outcome, read_hea
 from actorcomm.transports.stage import ProgramCache, Stage
 
 KEPT_SCRATCH_BYTES = 8 << 20
-_BYTE, _WIDE = by_name("uint8"), by_name("float32")
+_WIDE = by_name("float32")
 _LONG_DOUBLE_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else 16
 _CLOCKS = struct.Struct("qq")
 
@@ -39,7 +39,7 @@ class LinkStages:
         self._place, self._size, self._planner, self._pool = place, size, planner, pool
         self._bodies: ProgramCache[_Body] = ProgramCache()
         self._desk = bytearray(meetings.desk_bytes(size))
-        self._scratch: Array = np.empty(0, _BYTE)
+        self._scratch: Array = np.empty(0, BYTE)
         greeting = list(meetings.greet(place, size))
         self._greeting, self._neighbours = encode(greeting), _peers(greeting)
         self._greeting_alone = self._greeting + encode([Instruction(Code.PAUSE)])
@@ -86,9 +86,9 @@ class LinkStages:
 
     def _take_scratch(self, nbytes: int) -> Array:
         if nbytes > KEPT_SCRATCH_BYTES:
-            return self._pool.empty((nbytes,), _BYTE)
+            return self._pool.empty((nbytes,), BYTE)
         if nbytes > len(self._scratch):
-            self._scratch = np.empty(nbytes, _BYTE)
+            self._scratch = np.empty(nbytes, BYTE)
         return self._scratch
 
     def _body(self, pattern: Pattern) -> tuple[Choice, _Body]:
@@ -96,7 +96,7 @@ class LinkStages:
         key = (pattern, choice.algorithm, self._planner.network)
         if (body := self._bodies.get(key)) is None:
             body = self._build(pattern, choice)
-            self._bodies.keep(key, body.code + body.whole, body)
+            self._bodies.keep(key, len(body.code) + len(body.whole), body)
         return choice, body
 
     def _build(self, pattern: Pattern, choice: Choice) -> _Body:
@@ -124,7 +124,7 @@ def _divide_into(target: Array, sums: Array, divisor: int) -> None:
         target, sums = (array.reshape(-1).view(sums.real.dtype) for array in (target, sums))
     np.divide(sums, divisor, out=sums)
     if sums.dtype.itemsize > 8:  # numpy leaves anything in a long double's unused bytes.
-        sums.reshape(-1, 1).view(_BYTE)[:, _LONG_DOUBLE_BYTES:] = 0
+        sums.reshape(-1, 1).view(BYTE)[:, _LONG_DOUBLE_BYTES:] = 0
     if sums.dtype == target.dtype:
         copy_dense(target, sums)
     else:

@@ -86,7 +86,7 @@ class ScheduledTransport:
             if not host.is_small(pattern):
                 return False
             code, _ = host.whole(pattern, len(NOWHERE + header))
-            program = self._tiny.keep(header, code, (code, NOWHERE + header))
+            program = self._tiny.keep(header, len(code), (code, NOWHERE + header))
         code, padded = program
         segment, patience_ns = host.segment, self._caller_patience_ns
         status = segment.lane.run_briefly(code, patience_ns, padded, segment.area, *arrays)

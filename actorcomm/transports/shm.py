@@ -57,7 +57,7 @@ class HostStages:
         key = (pattern, *shared.items())
         if (program := self._programs.get(key)) is None:
             code = encode(schedules.after_pause(self._body(pattern, shared), pattern))
-            program = self._programs.keep(key, code, (code, self._sent(pattern)))
+            program = self._programs.keep(key, len(code), (code, self._sent(pattern)))
         regions[1] = self.segment.area
         return self._stage(*program, move, regions)
 
@@ -67,7 +67,9 @@ class HostStages:
         if (program := self._programs.get(key)) is None:
             body = None if pattern is None else self._body(pattern, {})
             code = encode(schedules.greet(self._seat, header_bytes, body))
-            program = self._programs.keep(key, code, (code, self._sent(pattern) if pattern else 0))
+            program = self._programs.keep(
+                key, len(code), (code, self._sent(pattern) if pattern else 0)
+            )
         return program
 
     def _stage(self, code: bytes, sent: int, move: Move, regions: Sequence[object]) -> Stage:

@@ -25,10 +25,10 @@ class ProgramCache(dict[Hashable, Entry], Generic[Entry]):
 
     _nbytes = 0
 
-    def keep(self, key: Hashable, code: bytes, entry: Entry) -> Entry:
+    def keep(self, key: Hashable, code_bytes: int, entry: Entry) -> Entry:
         if self._nbytes > CACHE_BYTES:
             self.clear()
             self._nbytes = 0
-        self._nbytes += len(code) + ENTRY_BYTES
+        self._nbytes += code_bytes + ENTRY_BYTES
         self[key] = entry
         return entry
