@@ -20,6 +20,7 @@ from actorcomm.errors import (
     StartFailed,
     StateLost,
     SupervisorGaveUp,
+    Unavailable,
 )
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.connect import connect
@@ -59,6 +60,7 @@ __all__ = [
     "Step",
     "Supervisor",
     "SupervisorGaveUp",
+    "Unavailable",
     "compression",
     "connect",
     "optim",

@@ -16,6 +16,10 @@ class Disconnected(ActorcommError):
     """This rank is not part of a job: it could not join, or has left."""
 
 
+class Unavailable(ActorcommError):
+    """A library or a GPU that was asked for is not there. The message says how to get it."""
+
+
 class Mismatch(ActorcommError):
     """Ranks disagreed about a call. It raised on all of them, and the job can go on."""
 
@@ -87,6 +91,10 @@ def describe_reason(reason: str | BaseException) -> str:
     if isinstance(reason, str):
         return reason
     return f"{type(reason).__name__}: {reason}" if str(reason) else type(reason).__name__
+
+
+def install_command(extra: str) -> str:
+    return f"`pip install '.[{extra}]'` in a clone of actorcomm"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,0 +1,134 @@
+"""Which device this process's rank has. A program that uses no GPU library never loads one."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import threading
+from typing import Any
+
+from actorcomm.arrays.gpu import Gpu
+from actorcomm.errors import InvalidArgument, Unavailable, install_command
+
+CPU = "cpu"
+OLDEST_CUPY = 14
+INSTALL_CUPY = f"{install_command('cuda12')}, or the extra cuda13 for CUDA 13"
+
+
+def parse_device(what: str, value: object) -> str:
+    """As "cpu" or "cuda:N". A number or a torch device works too."""
+    text = str(value).strip().lower()
+    if text == CPU:
+        return CPU
+    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", text):
+        return f"cuda:{int(match[1])}"
+    raise InvalidArgument(f'{what} must be "cpu", "cuda:N" or a GPU\'s number; got {value!r}')
+
+
+def load_cupy() -> Any:
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        cause = "it is not installed" if error.name == "cupy" else f"it does not load: {error}"
+        raise Unavailable(f"GPU arrays need CuPy, and {cause}. Run {INSTALL_CUPY}.") from None
+    if int(cupy.__version__.partition(".")[0]) < OLDEST_CUPY:
+        raise Unavailable(
+            f"GPU arrays need CuPy {OLDEST_CUPY} or later, and this is {cupy.__version__}. "
+            f"Run {INSTALL_CUPY}."
+        )
+    return cupy
+
+
+def count_gpus() -> int:
+    """Those that CUDA_VISIBLE_DEVICES leaves. Without CuPy or torch, a program can use none."""
+    if "cupy" not in sys.modules and (torch := sys.modules.get("torch")) is not None:
+        return int(torch.cuda.device_count())
+    if "cupy" not in sys.modules and importlib.util.find_spec("cupy") is None:
+        return 0
+    runtime = load_cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError:  # There is no driver, or no device.
+        return 0
+
+
+class Assignment:
+    """Ranks of a node take its GPUs in turn, unless a device is named."""
+
+    def __init__(self) -> None:
+        self.gpu: Gpu | None = None  # once the program has turned out to use it
+        self._named: str | None = None
+        self._local_rank = 0
+        self._name: str | None = None
+        self._is_settled = False  # whether `gpu` is final
+        self._lock = threading.RLock()
+
+    def assign(self, named: str | None, local_rank: int) -> None:
+        """Also makes the GPU this thread's current one, in the libraries that are loaded."""
+        if (named, local_rank) != (self._named, self._local_rank):
+            self._named, self._local_rank = named, local_rank
+            self.gpu, self._name, self._is_settled = None, None, False
+        if named is not None or _has_gpu_library():
+            _make_current(self.name)
+
+    @property
+    def name(self) -> str:
+        with self._lock:
+            if self._name is None:
+                self._name = self._choose()
+            return self._name
+
+    def in_use(self) -> Gpu | None:
+        """The rank's GPU, if the program has loaded a library with which to use it."""
+        if not self._is_settled and _has_gpu_library():
+            try:
+                self.require()
+            except Unavailable:
+                self._is_settled = True
+        return self.gpu
+
+    def require(self) -> Gpu:
+        with self._lock:
+            if self.gpu is None:
+                if self._named != CPU and self.name == CPU:
+                    load_cupy()
+                if self.name == CPU:
+                    raise Unavailable(self._why_no_gpu())
+                self.gpu = Gpu(load_cupy(), int(self.name.partition(":")[2]))
+                self._is_settled = True
+            return self.gpu
+
+    def _choose(self) -> str:
+        if self._named == CPU:
+            return CPU
+        count = count_gpus()
+        if self._named is None:
+            return f"cuda:{self._local_rank % count}" if count else CPU
+        if int(self._named.partition(":")[2]) >= count:
+            if not count:
+                load_cupy()
+            raise Unavailable(
+                f"this rank's device is {self._named}, but it sees {count} GPUs. They are numbered "
+                "from 0 within CUDA_VISIBLE_DEVICES; `actorcomm doctor` lists them."
+            )
+        return self._named
+
+    def _why_no_gpu(self) -> str:
+        if self._named == CPU:
+            return "this rank's device is cpu, so its arrays must be on the host; see comm.device"
+        return "this rank sees no GPU; check CUDA_VISIBLE_DEVICES, and run `actorcomm doctor`"
+
+
+def _has_gpu_library() -> bool:
+    return "cupy" in sys.modules or "torch" in sys.modules
+
+
+def _make_current(name: str) -> None:
+    if name != CPU and (index := int(name.partition(":")[2])):
+        if (cupy := sys.modules.get("cupy")) is not None:
+            cupy.cuda.Device(index).use()
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_available():
+            torch.cuda.set_device(index)
+
+
+this_rank = Assignment()
