@@ -1,5 +1,6 @@
 """Which device this process's rank has. A program that uses no GPU library never loads one."""
 
+import contextlib
 import importlib
 import importlib.util
 import re
@@ -13,6 +14,7 @@ from actorcomm.errors import InvalidArgument, Unavailable, install_command
 CPU = "cpu"
 OLDEST_CUPY = 14
 INSTALL_CUPY = f"{install_command('cuda12')}, or the extra cuda13 for CUDA 13"
+_NO_LIBRARIES = (False, False)
 
 
 def parse_device(what: str, value: object) -> str:
@@ -59,54 +61,50 @@ class Assignment:
         self.gpu: Gpu | None = None  # once the program has turned out to use it
         self._named: str | None = None
         self._local_rank = 0
-        self._name: str | None = None
-        self._is_settled = False  # whether `gpu` is final
-        self._lock = threading.RLock()
+        self._tried_with = _NO_LIBRARIES
+        self._lock = threading.Lock()
 
     def assign(self, named: str | None, local_rank: int) -> None:
         """Also makes the GPU this thread's current one, in the libraries that are loaded."""
         if (named, local_rank) != (self._named, self._local_rank):
             self._named, self._local_rank = named, local_rank
-            self.gpu, self._name, self._is_settled = None, None, False
-        if named is not None or _has_gpu_library():
+            self.gpu, self._tried_with = None, _NO_LIBRARIES
+        if named is not None or _libraries() != _NO_LIBRARIES:
             _make_current(self.name)
 
     @property
     def name(self) -> str:
-        with self._lock:
-            if self._name is None:
-                self._name = self._choose()
-            return self._name
+        return self._choose() if self.gpu is None else f"cuda:{self.gpu.index}"
 
     def in_use(self) -> Gpu | None:
         """The rank's GPU, if the program has loaded a library with which to use it."""
-        if not self._is_settled and _has_gpu_library():
-            try:
-                self.require()
-            except Unavailable:
-                self._is_settled = True
+        if self.gpu is None and (libraries := _libraries()) != self._tried_with:
+            with contextlib.suppress(Unavailable):  # It is raised when a GPU array is passed.
+                if self.name != CPU:
+                    self.require()
+            self._tried_with = libraries
         return self.gpu
 
     def require(self) -> Gpu:
+        if (gpu := self.gpu) is not None:
+            return gpu
         with self._lock:
-            if self.gpu is None:
-                if self._named != CPU and self.name == CPU:
-                    load_cupy()
-                if self.name == CPU:
-                    raise Unavailable(self._why_no_gpu())
-                self.gpu = Gpu(load_cupy(), int(self.name.partition(":")[2]))
-                self._is_settled = True
+            cupy = None if self._named == CPU else load_cupy()
+            if (name := self.name) == CPU:
+                raise Unavailable(self._why_no_gpu())
+            self.gpu = self.gpu or Gpu(cupy, int(name.partition(":")[2]))
             return self.gpu
 
     def _choose(self) -> str:
         if self._named == CPU:
             return CPU
         count = count_gpus()
+        if self._named is not None and not count:
+            load_cupy()  # Its absence is the likelier cause, and it may see what torch does not.
+            count = count_gpus()
         if self._named is None:
             return f"cuda:{self._local_rank % count}" if count else CPU
         if int(self._named.partition(":")[2]) >= count:
-            if not count:
-                load_cupy()
             raise Unavailable(
                 f"this rank's device is {self._named}, but it sees {count} GPUs. They are numbered "
                 "from 0 within CUDA_VISIBLE_DEVICES; `actorcomm doctor` lists them."
@@ -119,8 +117,8 @@ class Assignment:
         return "this rank sees no GPU; check CUDA_VISIBLE_DEVICES, and run `actorcomm doctor`"
 
 
-def _has_gpu_library() -> bool:
-    return "cupy" in sys.modules or "torch" in sys.modules
+def _libraries() -> tuple[bool, bool]:
+    return "cupy" in sys.modules, "torch" in sys.modules
 
 
 def _make_current(name: str) -> None:

@@ -109,8 +109,9 @@ class Gpu:
     def release_cooled(self) -> None:
         # There is no lock, because the garbage collector calls `hold` at any moment.
         with contextlib.suppress(IndexError):
-            while all(event.done for event in (oldest := self._cooling.popleft())[1]):
-                pass
+            oldest = self._cooling.popleft()
+            while all(event.done for event in oldest[1]):
+                oldest = self._cooling.popleft()
             self._cooling.appendleft(oldest)
 
     def view(self, dense: Any, start: int, shape: tuple[int, ...], dtype: DType) -> Array:

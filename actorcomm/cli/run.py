@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from actorcomm.arrays.devices import parse_device
 from actorcomm.cluster.addresses import DEFAULT_PORT, parse_address, parse_host, parse_ports
 from actorcomm.errors import InvalidArgument
 from actorcomm.node import NodeOptions, run_node
@@ -27,6 +28,12 @@ def run(
     restarts: Annotated[
         int, typer.Option(help="How often each rank may be replaced.")
     ] = DEFAULT_RESTARTS,
+    devices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="0,1,cpu,...", help="Each rank's device.  [default: the GPUs in turn]"
+        ),
+    ] = None,
     listen: Annotated[
         str | None,
         typer.Option(
@@ -75,6 +82,9 @@ def run(
         ports=None if ports is None else parse_ports("--ports", ports),
         join_timeout=join_timeout,
         terms=NodeTerms(tls, node_timeout),
+        devices=[parse_device("each of --devices", each) for each in devices.split(",")]
+        if devices is not None
+        else (),
     )
     raise typer.Exit(run_node(options))
 

@@ -16,6 +16,8 @@ class Ticket:
     job: str
     member: Member
     secret: str = field(repr=False)
+    local_rank: int = 0  # its place among the ranks of its node
+    device: str | None = None  # if the node was given a list of them
 
     def to_environment(self) -> dict[str, str]:
         return {
@@ -23,6 +25,8 @@ class Ticket:
             "ACTORCOMM_JOB": self.job,
             "ACTORCOMM_RANK": str(self.member.rank),
             "ACTORCOMM_INCARNATION": str(self.member.incarnation),
+            "ACTORCOMM_LOCAL_RANK": str(self.local_rank),
+            "ACTORCOMM_DEVICE": self.device or "",
             SECRET_VARIABLE: self.secret,
         }
 
@@ -41,7 +45,9 @@ def find_ticket() -> Ticket | None:
         return None
     try:
         member = Member(int(env["ACTORCOMM_RANK"]), int(env["ACTORCOMM_INCARNATION"]))
-        return Ticket(env["ACTORCOMM_NODE"], env["ACTORCOMM_JOB"], member, env[SECRET_VARIABLE])
+        node, job, secret = env["ACTORCOMM_NODE"], env["ACTORCOMM_JOB"], env[SECRET_VARIABLE]
+        local_rank, device = int(env["ACTORCOMM_LOCAL_RANK"]), env.get("ACTORCOMM_DEVICE") or None
+        return Ticket(node, job, member, secret, local_rank, device)
     except (KeyError, ValueError) as error:
         raise Disconnected(
             f"ACTORCOMM_NODE is set, but another of the node's variables is missing or wrong "

@@ -28,11 +28,17 @@ class NodeOptions:
     ports: range | None = None
     join_timeout: float = DEFAULT_JOIN_TIMEOUT_S
     terms: NodeTerms = field(default_factory=NodeTerms)
+    devices: Sequence[str] = ()  # one for each rank, as `parse_device` gives them
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join
         if require_count("the number of ranks", self.ranks, int(is_alone)) > MAX_MEMBERS:
             raise InvalidArgument(f"a node runs at most {MAX_MEMBERS} ranks; got {self.ranks}")
+        if self.devices and len(self.devices) != self.ranks:
+            raise InvalidArgument(
+                f"there are {self.ranks} ranks but {len(self.devices)} devices; list one for each "
+                "rank, such as 0,1,cpu. A GPU may be listed more than once."
+            )
         require_count("restarts", self.restarts, 0)
         if require_count("--min-ranks", self.ranks_to_start, 1) > MAX_RANKS:
             raise InvalidArgument(f"a job has at most {MAX_RANKS} ranks; lower --min-ranks")

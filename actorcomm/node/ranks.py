@@ -50,6 +50,7 @@ class Ranks:
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
         self._switchboard = Switchboard(keys, options.ranks)
         self._processes: dict[Member, RankProcess] = {}
+        self._local_ranks: dict[int, int] = {}
         self._call_numbers = itertools.count()
         self._unanswered: dict[int, tuple[bytes, messages.Hello]] = {}
         self._callers: dict[Member, bytes] = {}
@@ -128,7 +129,10 @@ class Ranks:
         if self._stopped_by is not None:  # The order crossed the news of the signal.
             exited(-self._stopped_by)
             return
-        ticket = Ticket(self._switchboard.endpoint, self._id, member, self._keys.secret)
+        local_rank = self._local_ranks.setdefault(member.rank, len(self._local_ranks))
+        device = self._options.devices[local_rank] if self._options.devices else None
+        endpoint = self._switchboard.endpoint
+        ticket = Ticket(endpoint, self._id, member, self._keys.secret, local_rank, device)
         threads = max(1, len(os.sched_getaffinity(0)) // self._options.ranks)
         defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
         environment = defaults | os.environ | ticket.to_environment()

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from actorcomm.actors.platform import Platform, this_thread
+from actorcomm.arrays.devices import parse_device
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
@@ -26,12 +27,15 @@ def connect(
     transport: str = "auto",
     failure_timeout: float = 5.0,
     op_timeout: float = 1800.0,
+    device: str | int | None = None,
 ) -> "Connection":
     """Join the job that `actorcomm run` started, or be a job of one. Use `with` or `async with`.
 
     After a rank is lost, operations raise `MembershipChanged` until `sync`. With
     `on_failure="shrink"`, those that still have a meaning finish over the survivors instead.
-    Ranks of one node use shared memory and others TCP, unless `transport` is "shm" or "tcp".
+    GPU arrays travel over NCCL, and others over shared memory within a node and TCP between nodes,
+    unless `transport` is "shm", "tcp", "nccl", "gloo" or "mpi". A node's ranks take its GPUs in
+    turn, unless `device` names this one's, as "cuda:1" or "cpu".
     A rank is removed when it is frozen for `failure_timeout` seconds, or keeps an operation
     waiting for `op_timeout` seconds.
     """
@@ -40,14 +44,15 @@ def connect(
     timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
     # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
     limits = [min(require_number(*item, SHORTEST_TIMEOUT_S), 2e6) for item in timeouts.items()]
-    return Connection(Settings(Terms(on_failure, transport), *limits))
+    named = None if device is None else parse_device("device", device)
+    return Connection(Settings(Terms(on_failure, transport), *limits), named)
 
 
 class Connection:
     """Leaving waits for this rank's pending operations, unless an exception is the reason."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, device: str | None) -> None:
+        self._settings, self._device = settings, device
         self._tree: RankTree | None = None
 
     def __enter__(self) -> Communicator:
@@ -98,7 +103,9 @@ class Connection:
     def _begin(self) -> RankTree:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
-        self._tree = RankTree(find_venue(), self._settings)
+        venue = find_venue()
+        venue.take_device(self._device)
+        self._tree = RankTree(venue, self._settings)
         _open[self] = this_thread.platform
         return self._tree
 

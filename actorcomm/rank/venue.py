@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from typing import Protocol
 
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.environment import Ticket, find_ticket
 from actorcomm.cluster.secret import Keys
@@ -12,10 +13,18 @@ from actorcomm.transports.assembly import Seating
 from actorcomm.transports.base import Transport
 from actorcomm.transports.broker import LASTING, BrokerClient
 from actorcomm.transports.courier import Courier, LinkCourier, Mailroom
+from actorcomm.transports.library import Library
+from actorcomm.transports.nccl import Nccl
 
 
 class Venue(Protocol):
     """`transport` is the option of `connect()`."""
+
+    def take_device(self, named: str | None) -> None:
+        """In the thread that calls `connect()`, which may name a device."""
+
+    def open_library(self, transport: str) -> Library | None:
+        """The one that moves payloads, or by default those of GPUs. Raises `Unavailable`."""
 
     def open_uplink(self) -> Uplink: ...
     def open_transport(self, session: int, transport: str, seating: Seating) -> Transport: ...
@@ -30,6 +39,17 @@ class ProcessVenue:
 
     def __init__(self, ticket: Ticket | None) -> None:
         self._ticket = ticket
+
+    def take_device(self, named: str | None) -> None:
+        if (ticket := self._ticket) is None:
+            this_rank.assign(named, 0)
+        else:
+            this_rank.assign(named or ticket.device, ticket.local_rank)
+
+    def open_library(self, transport: str) -> Library | None:
+        if transport in ("auto", "nccl"):
+            return Nccl(this_rank.require())
+        return None
 
     def open_uplink(self) -> Uplink:
         return Uplink() if self._ticket is None else NodeUplink(self._ticket)

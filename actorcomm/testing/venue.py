@@ -37,6 +37,12 @@ class SimulatedVenue:
         self._process, self._node, self._fabric = process, node, fabric
         self._offices, self._rng = offices, rng
 
+    def take_device(self, named: str | None) -> None:
+        """Simulated ranks share their process's."""
+
+    def open_library(self, transport: str) -> None:
+        """Everything travels over the simulated links."""
+
     def open_uplink(self) -> Uplink:
         return _SimulatedUplink(self._process, self._node)
 

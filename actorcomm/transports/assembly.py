@@ -16,7 +16,7 @@ from actorcomm.transports.scheduled import ScheduledTransport
 from actorcomm.transports.segment import Segment
 from actorcomm.transports.shm import HostStages
 
-TRANSPORTS = ("auto", "shm", "tcp")
+TRANSPORTS = ("auto", "shm", "tcp", "nccl", "gloo", "mpi")
 
 
 class Seating(NamedTuple):

@@ -29,10 +29,6 @@ class Meeting(Protocol):
     def halted(self) -> threading.Event:
         """Set when the view ends. A wait that can be interrupted then raises `Halted`."""
 
-    @property
-    def host(self) -> str:
-        """The address at which the other members reach this rank's host."""
-
     def post(self, key: str, value: bytes) -> None:
         """Tell all members, this one too. A value has at most 64 KiB."""
 
