@@ -10,6 +10,9 @@ STALLED: int  # A wait ran out of patience, or the lane is halted.
 PAUSED: int  # All headers have arrived, and the caller must choose what runs next.
 
 def address(dense: object, /) -> int: ...
+def combine(kernel: int, target: object, rows: object, count: int, /) -> None:
+    """Reduce `count` rows of the target's length, with the GIL released."""
+
 def copy_dense(target: object, source: object, /) -> None:
     """The two are the same or apart. A large copy bypasses the cache."""
 

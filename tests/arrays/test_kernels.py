@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+from actorcomm.arrays import kernels
 from actorcomm.arrays._native import DONE, FLAG_BYTES, KERNELS, Lane
 from actorcomm.arrays.dtypes import by_name, name_of
 from actorcomm.schedules.program import Place, copy, encode, reduce
@@ -152,3 +153,38 @@ def test_a_copy_moves_exactly_its_bytes_at_any_alignment(stream):
         memory, at = guarded(nbytes, offset)
         run(copy(Place(TARGET, at), Place(TARGET + 1, 1), nbytes, stream), memory, source)
         assert take_guarded(memory, at, nbytes).tobytes() == source[1 : 1 + nbytes]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_rows_combine_as_numpy_does_even_into_one_of_them(kernel):
+    op, name = kernel.split(":")
+    rng = np.random.default_rng(4)
+    for count, length in itertools.product((1, 2, 70), (0, 131)):
+        if count > 2 and op == "prod" and by_name(name).kind == "c":
+            count = 5  # Longer products of whole numbers are not exact.
+        rows = np.stack(random_inputs(rng, op, by_name(name), count, length))
+        expected = reference(op, list(rows))
+        kernels.combine(rows[-1], rows, op)
+        assert np.array_equal(rows[-1], expected), (count, length)
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "op"),
+    [
+        (np.zeros(3), np.zeros((2, 4)), "sum"),
+        (np.zeros(4), np.zeros((0, 4)), "sum"),
+        (np.zeros(4), np.zeros((2, 8))[:, ::2], "sum"),
+        (np.zeros(4, np.int64), np.zeros((2, 4)), "sum"),
+        (np.zeros(4, np.int64), np.zeros((2, 4), np.int64), "mean"),
+    ],
+)
+def test_rows_that_do_not_fit_the_target_are_refused(target, rows, op):
+    with pytest.raises(ValueError, match=r"do not combine|must be dense"):
+        kernels.combine(target, rows, op)
+
+
+def test_a_complex_number_is_divided_part_by_part():
+    array = np.array([[complex(np.inf, 1), 5 - 7j]], np.complex64)
+    kernels.divide(array, 3)
+    third = np.array([np.inf, 1, 5, -7], np.float32) / np.float32(3)
+    assert array.tobytes() == third.tobytes()

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-/* Combines `count` inputs, two or more, in their order. `target` may be one of them, but must not
+/* Combines `count` inputs, one or more, in their order. `target` may be one of them, but must not
  * overlap any in another way. With `stream` it is 16-byte aligned, and bypasses the cache. */
 typedef void Kernel(char *target, const char *const *inputs, size_t count, size_t nbytes,
                     int stream);

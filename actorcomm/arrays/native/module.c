@@ -252,7 +252,32 @@ static PyObject *copy_dense(PyObject *module, PyObject *args) {
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the lengths differ");
 }
 
+static PyObject *combine(PyObject *module, PyObject *args) {
+    Py_ssize_t kernel, count;
+    Py_buffer target, rows;
+    if (!PyArg_ParseTuple(args, "nw*y*n:combine", &kernel, &target, &rows, &count)) return NULL;
+    const char **inputs = NULL;
+    PyObject *result = NULL;
+    if ((size_t)kernel >= kernel_count || count < 1 || rows.len % count ||
+        rows.len / count != target.len)
+        PyErr_SetString(PyExc_ValueError, "there is no such kernel, or the lengths differ");
+    else if (!(inputs = PyMem_Calloc((size_t)count, sizeof *inputs)))
+        PyErr_NoMemory();
+    else {
+        for (Py_ssize_t i = 0; i < count; i++) inputs[i] = (const char *)rows.buf + i * target.len;
+        PyThreadState *thread = PyEval_SaveThread();
+        kernels[kernel].run(target.buf, inputs, (size_t)count, (size_t)target.len, 0);
+        PyEval_RestoreThread(thread);
+        result = Py_NewRef(Py_None);
+    }
+    PyMem_Free(inputs);
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&rows);
+    return result;
+}
+
 static PyMethodDef functions[] = {
+    {"combine", combine, METH_VARARGS, NULL},
     {"address", address, METH_O, NULL},
     {"copy_dense", copy_dense, METH_VARARGS, NULL},
     {NULL},

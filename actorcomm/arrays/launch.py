@@ -1,0 +1,44 @@
+"""The CUDA kernels in cuda/: each variant is compiled when it is first launched."""
+
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from actorcomm.arrays.devices import this_rank
+
+BLOCK_THREADS = 256
+MAX_BLOCKS = 4096  # That fills any GPU. Beyond it, each thread takes several elements.
+C_FLOATS = {"float32": "float", "float64": "double"}
+REAL_VARIANTS = {name: {"REAL": c_type} for name, c_type in C_FLOATS.items()}
+
+
+class Kernel:
+    """The function `name` in cuda/`name`.cu. A variant is a set of macros for it."""
+
+    def __init__(self, name: str, variants: Mapping[str, Mapping[str, str]]) -> None:
+        self.name, self.variants = name, variants
+        self._compiled: dict[str, Any] = {}
+
+    def source(self) -> str:
+        folder = resources.files(__package__) / "cuda"
+        return "".join((folder / f"{name}.cu").read_text() for name in ("arithmetic", self.name))
+
+    def options(self, variant: str) -> tuple[str, ...]:
+        macros = (f"-D{macro}={value}" for macro, value in self.variants[variant].items())
+        return ("--fmad=false", *macros)  # A fused multiply-add would round unlike the host.
+
+    def launch(self, variant: str, threads: int, *arguments: Any) -> None:
+        """On the current stream. Arrays must be dense, an int is an Index, and other numbers are
+        numpy scalars of the parameter's very type, since nothing converts them."""
+        if not threads:
+            return
+        gpu = this_rank.require()
+        typed = tuple(np.int64(each) if type(each) is int else each for each in arguments)
+        blocks = min(-(-threads // BLOCK_THREADS), MAX_BLOCKS)
+        with gpu.current():
+            if variant not in self._compiled:
+                options = self.options(variant)
+                self._compiled[variant] = gpu.cupy.RawKernel(self.source(), self.name, options)
+            self._compiled[variant]((blocks,), (BLOCK_THREADS,), typed)
