@@ -3,17 +3,32 @@
 Only which NaN comes out may differ. On the GPU, work is queued on the current stream.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
 from actorcomm.arrays import _native, sides
 from actorcomm.arrays.dtypes import NAMES, OPS, Array, DType, kernel_for, name_of, result_dtype
-from actorcomm.arrays.launch import REAL_VARIANTS, Kernel
+from actorcomm.arrays.launch import C_FLOATS, REAL_VARIANTS, Kernel
 from actorcomm.arrays.layout import as_bytes
+
+# A sum of squares has up to this many rows of running totals: enough to keep a GPU busy.
+_LANE_ROWS = _LANES_IN_ROW = 256
+_DOUBLE = np.dtype(np.float64)
 
 _COMBINE = Kernel(
     "combine", {name: {"KIND": name.capitalize()} for name in NAMES if "longdouble" not in name}
 )
 _DIVIDE = Kernel("divide", REAL_VARIANTS)
+_ADD_SQUARES = Kernel("add_squares", REAL_VARIANTS)
+_ADD_AT = Kernel(
+    "add_at",
+    {
+        f"{real}:{index}": {"REAL": c_real, "INDEX": c_index}
+        for real, c_real in C_FLOATS.items()
+        for index, c_index in (("uint32", "unsigned"), ("uint64", "Index"))
+    },
+)
 
 
 def combine(target: Array, rows: Array, op: str) -> None:
@@ -41,6 +56,44 @@ def divide(array: Array, count: int) -> None:
         with np.errstate(all="ignore"):
             parts = array.reshape(-1).view(real)
             parts /= real.type(count)
+
+
+def add_at(total: Array, indices: Array, values: Array) -> None:
+    """`total[indices] += values` for flat floats, and distinct uint32 or uint64 indices."""
+    if not sides.on_gpu(total):
+        total[indices] += values
+        return
+    _require_dense(total.dtype, total, values)
+    if not sides.on_gpu(indices) or indices.shape != values.shape:
+        raise ValueError("each value needs an index, on its side of the bus")
+    arguments = (total, total.size, sides.convert(indices), values, values.size)
+    _ADD_AT.launch(f"{total.dtype.name}:{indices.dtype.name}", values.size, *arguments)
+
+
+def sum_of_squares(arrays: Collection[Array]) -> float:
+    """Of float32 or float64 arrays on one side, in float64. From the GPU, it downloads 8 bytes.
+
+    The order of adding is fixed by the arrays' sizes, where a library's depends on the machine.
+    """
+    longest, gpu = max(array.size for array in arrays), any(map(sides.on_gpu, arrays))
+    rows = min(longest // _LANES_IN_ROW + 1, _LANE_ROWS)
+    lanes = sides.zeros((rows * _LANES_IN_ROW,), _DOUBLE, gpu)
+    for array in arrays:
+        _add_squares(lanes, sides.convert(array).reshape(-1))
+    row, total = lanes[:_LANES_IN_ROW], lanes[:1]
+    combine(row, lanes.reshape(rows, _LANES_IN_ROW), "sum")
+    combine(total, row.reshape(_LANES_IN_ROW, 1), "sum")
+    return float(sides.convert(total, gpu=False)[0])
+
+
+def _add_squares(lanes: Array, flat: Array) -> None:
+    if sides.on_gpu(lanes):
+        threads = min(lanes.size, flat.size)
+        _ADD_SQUARES.launch(flat.dtype.name, threads, lanes, threads, flat, flat.size)
+        return
+    for start in range(0, flat.size, lanes.size):
+        block = flat[start : start + lanes.size]
+        lanes[: block.size] += np.square(block, dtype=np.float64)
 
 
 def _require_dense(dtype: DType, *arrays: Array) -> None:

@@ -1,17 +1,27 @@
 """The CUDA kernels in cuda/: each variant is compiled when it is first launched."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
+from actorcomm.arrays import sides
 from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.dtypes import Array
 
 BLOCK_THREADS = 256
 MAX_BLOCKS = 4096  # That fills any GPU. Beyond it, each thread takes several elements.
 C_FLOATS = {"float32": "float", "float64": "double"}
 REAL_VARIANTS = {name: {"REAL": c_type} for name, c_type in C_FLOATS.items()}
+
+
+def working_on(arrays: Iterable[Array]) -> contextlib.AbstractContextManager[None]:
+    """For a worker's job: `Gpu.working`, if any of these arrays is on the GPU."""
+    if any(map(sides.on_gpu, arrays)):
+        return this_rank.require().working()
+    return contextlib.nullcontext()
 
 
 class Kernel:

@@ -6,7 +6,11 @@ from actorcomm.arrays.dtypes import Array
 
 
 class Codec(ABC):
-    """Works on flat float32 or float64 arrays, and keeps no state of its own."""
+    """Works on flat float32 or float64 arrays, and keeps no state of its own.
+
+    They are numpy's or CuPy's, and numpy's functions serve for both. `add` must give the same bits
+    on either side, so it does its float32 arithmetic with `arrays.kernels`.
+    """
 
     @abstractmethod
     def __str__(self) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import values
+from actorcomm.arrays import sides, values
 from actorcomm.arrays.dtypes import Array, is_float, name_of, native
+from actorcomm.arrays.launch import working_on
 from actorcomm.comm import bundles, offers
 from actorcomm.comm.exchanges import describe, fit_text, naming
 from actorcomm.comm.operation import Operation
@@ -52,11 +53,9 @@ class CompressedReducer:
             totals = yield from self._reduce(signature, encoding, divisor, algorithm, party)
             for leaf in bundle.leaves if key is not None else ():
                 self._committed[key, leaf.path] = describe(leaf.dtype, leaf.array.shape)
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore"), working_on(totals):
                 pairs = zip(totals, bundle.leaves, strict=True)
-                return bundle.deliver(
-                    [total.astype(leaf.dtype, copy=False) for total, leaf in pairs]
-                )
+                return bundle.deliver([sides.convert(total, leaf.dtype) for total, leaf in pairs])
 
         return Pending(Operation(signature), procedure)
 
@@ -67,8 +66,9 @@ class CompressedReducer:
 
         def procedure(party: Party) -> Steps:
             totals = yield from self._reduce(signature, encoding, 1, "auto", party)
-            for target, total in zip(targets, totals, strict=True):
-                np.copyto(target, total.reshape(target.shape))
+            with working_on(totals):
+                for target, total in zip(targets, totals, strict=True):
+                    sides.copy(target, total.reshape(target.shape))
 
         return Pending(Operation(signature), procedure, None)
 

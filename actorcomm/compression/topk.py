@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from actorcomm.arrays import kernels
 from actorcomm.arrays.dtypes import Array
 from actorcomm.compression.codec import Codec
 from actorcomm.errors import InvalidArgument, require_count, require_number
@@ -35,16 +36,18 @@ class TopK(Codec):
         return f"topk:fraction={float(self.fraction or DEFAULT_FRACTION)}"
 
     def take(self, values: Array) -> tuple[Array, ...]:
-        count = self.k or max(1, round((self.fraction or DEFAULT_FRACTION) * values.size))
+        count = int(self.k or max(1, round((self.fraction or DEFAULT_FRACTION) * values.size)))
         if count >= values.size:
-            indices = np.arange(values.size)
+            indices = np.arange(values.size, like=values)
         else:
-            # NaN sorts last, so it is sent, and an overflow is seen on all ranks.
-            indices = np.sort(np.argpartition(np.abs(values), -count)[-count:])
+            # Without the sign, a float's bits sort as its magnitude does, and a NaN's come last.
+            # So it is sent, and an overflow is seen on all ranks.
+            bits = values.view(f"i{values.itemsize}")
+            magnitudes = bits & np.iinfo(bits.dtype).max
+            indices = np.sort(np.argpartition(magnitudes, -count)[-count:])
         kept = values[indices]
         values[indices] = 0
         return indices.astype(np.uint32 if values.size <= 1 << 32 else np.uint64), kept
 
     def add(self, total: Array, encoded: tuple[Array, ...]) -> None:
-        indices, kept = encoded
-        total[indices] += kept
+        kernels.add_at(total, *encoded)

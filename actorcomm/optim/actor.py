@@ -5,14 +5,12 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from actorcomm.actors import Actor, Worker
+from actorcomm.arrays import kernels, sides
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.launch import working_on
 from actorcomm.errors import Refuse, describe_reason
 from actorcomm.optim.rules import Moments, Rule
-
-_NORM_BLOCK = 1 << 16
 
 
 @dataclass
@@ -93,30 +91,36 @@ class Optimizer(Actor[Message]):
                 params = dict(model.params)
                 return {"params": params, "moments": model.moments, "updates": model.updates}
             case Import(_, state):
-                for name, weights in model.params.items():
-                    weights[...] = state["params"][name]
-                model.moments, model.updates = state["moments"], state["updates"]
+                _import(model, state)
                 return None
 
 
 def _update(model: Model, update: Update) -> None:
     try:
-        norm = update.scale * math.sqrt(sum(map(_sum_of_squares, update.gradients.values())))
-        scale = update.scale
-        if update.clip_norm is not None:
-            scale *= min(1.0, update.clip_norm / (norm + 1e-6))
-        for name, gradient in update.gradients.items():
-            gradient *= scale
-            moments = model.moments.setdefault(name, {})
-            update.rule.update(model.params[name], gradient, moments, update.count)
+        with working_on(model.params.values()):
+            norm = update.scale * math.sqrt(kernels.sum_of_squares(update.gradients.values()))
+            scale = update.scale
+            if update.clip_norm is not None:
+                scale *= min(1.0, update.clip_norm / (norm + 1e-6))
+            for name, gradient in update.gradients.items():
+                moments = model.moments.setdefault(name, {})
+                update.rule.apply(model.params[name], gradient, float(scale), moments, update.count)
     except BaseException as error:
         model.torn_by = error
         raise
     model.updates, model.grad_norm = update.count, norm
 
 
-def _sum_of_squares(gradient: Array) -> float:
-    # Not BLAS, whose sum depends on its number of threads: all ranks must clip alike.
-    flat = gradient.reshape(-1)
-    blocks = (flat[start : start + _NORM_BLOCK] for start in range(0, flat.size, _NORM_BLOCK))
-    return sum(float(np.square(block, dtype=np.float64).sum()) for block in blocks)
+def _import(model: Model, state: Mapping[str, Any]) -> None:
+    """The donor's arrays may be on the other side of the bus."""
+    with working_on([*model.params.values(), *state["params"].values()]):
+        for name, weights in model.params.items():
+            sides.copy(weights, state["params"][name])
+        model.moments = {
+            name: {
+                kind: sides.convert(moment, gpu=sides.on_gpu(model.params[name]))
+                for kind, moment in moments.items()
+            }
+            for name, moments in state["moments"].items()
+        }
+    model.updates = state["updates"]
