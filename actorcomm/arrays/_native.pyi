@@ -1,6 +1,7 @@
 from typing import final
 
 KERNELS: tuple[str, ...]  # "op:dtype"; a REDUCE instruction names a kernel by its place here
+INSTRUCTION_SET: str  # of the kernels' version that this processor runs
 FLAG_BYTES: int
 PIPES_BYTES: int
 MAX_MEMBERS: int

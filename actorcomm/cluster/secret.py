@@ -23,7 +23,7 @@ def find_secret() -> str:
     """The secret from the environment, or else from a private file that is made on first use."""
     if secret := os.environ.get(SECRET_VARIABLE):
         return secret
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "actorcomm", "secret")
+    path = secret_path()
     try:
         path = path.expanduser()
         if not path.exists():
@@ -38,6 +38,10 @@ def find_secret() -> str:
     if not secret:
         raise InvalidArgument(f"the secret in {path} is empty; delete the file to get a new one")
     return secret
+
+
+def secret_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "actorcomm", "secret")
 
 
 def _create(path: Path) -> None:

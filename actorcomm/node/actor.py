@@ -36,6 +36,7 @@ class _Place:
     ranks: Ranks
     founders_host: str  # as this node reaches it
     own_address: Address  # likewise
+    advertised: Address  # as other nodes do
 
 
 class Node(Actor[Event | Order]):
@@ -140,7 +141,9 @@ class Node(Actor[Event | Order]):
             lambda: Founder(options, gate, self._post), job, interface, FOUNDERS_HOST, interface
         )
         if gate is not None:
-            gate.answer = Invitation(job, interface, options.ranks_to_start, options.restarts)
+            gate.answer = Invitation(
+                job, interface, options.ranks_to_start, options.restarts, place.advertised
+            )
         return place
 
     def _join_job(self, trunk: Trunk, invitation: Invitation) -> _Place:
@@ -160,7 +163,7 @@ class Node(Actor[Event | Order]):
             trunk.peer.host,
         )
         if self._gate is not None:
-            self._gate.answer = Redirect(trunk.peer)
+            self._gate.answer = Redirect(trunk.peer, place.advertised)
         return place
 
     def _take_place(
@@ -176,8 +179,8 @@ class Node(Actor[Event | Order]):
         bound = address_of(listener)
         ranks = Ranks(options, job, self._keys, listener, self._console, self._post, self.spawn)
         own_address = Address(_from_here(bound.host), bound.port)
-        self._place = _Place(make_role(), ranks, _from_here(founders_host), own_address)
         advertised = Address(options.advertise or host, bound.port)
+        self._place = _Place(make_role(), ranks, _from_here(founders_host), own_address, advertised)
         self._place.role.submit(Joining(options.ranks, advertised, options.terms))
         return self._place
 

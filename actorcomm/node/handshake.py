@@ -75,7 +75,7 @@ class Handshake:
 
     async def dial(self, connection: socket.socket, claim: Claim, *, is_local: bool) -> Stream:
         stream = Stream(connection)
-        theirs, has_tls = await _read_greeting(stream)
+        theirs, has_tls = await read_greeting(stream)
         if has_tls != (self.tls is not None):
             which = (
                 "with TLS, and this node without" if has_tls else "without TLS, unlike this node"
@@ -103,7 +103,7 @@ class Handshake:
     ) -> tuple[Stream, Claim]:
         stream, ours, certificate = Stream(connection), _greeting(self.tls is not None), b""
         await stream.send(ours)
-        theirs, wants_tls = await _read_greeting(stream)
+        theirs, wants_tls = await read_greeting(stream)
         if self.tls is not None and wants_tls:
             stream = await self.tls.start(connection, server_side=True)
             certificate = self.tls.certificate
@@ -129,7 +129,7 @@ def _greeting(tls: bool) -> bytes:
     return _GREETING.pack(_VERSION, tls, secrets.token_bytes(_NONCE_BYTES))
 
 
-async def _read_greeting(stream: Stream) -> tuple[bytes, bool]:
+async def read_greeting(stream: Stream) -> tuple[bytes, bool]:
     greeting = await stream.receive(_GREETING.size)
     version, tls, _ = _GREETING.unpack(greeting)
     if version != _VERSION:

@@ -21,7 +21,7 @@ AMPLE_DESCRIPTORS = 65_536
 
 def run_node(options: NodeOptions) -> int:
     """Run supervised ranks until this node's part in the job ends, and return its exit code."""
-    _allow_descriptors(256 + DESCRIPTORS_PER_RANK * options.ranks)
+    _allow_descriptors(descriptors_for(options.ranks))
     console, secret, listener = Console(), find_secret(), None
     if options.listen is not None:
         listener = listen_for_nodes(options.listen, options.ports, console.say)
@@ -60,6 +60,10 @@ async def _supervise(
     if isinstance(end, BaseException):
         raise end
     return end, received[0] if received else None
+
+
+def descriptors_for(ranks: int) -> int:
+    return 256 + DESCRIPTORS_PER_RANK * ranks
 
 
 def _allow_descriptors(needed: int) -> None:

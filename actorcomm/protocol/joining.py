@@ -42,6 +42,7 @@ class Searching(Message, frozen=True):
 
 class Redirect(Message, frozen=True):
     founder: Address  # as the answering node reached it
+    payloads: Address | None = None  # the answering node's, for `actorcomm doctor`
 
 
 class Invitation(Message, frozen=True):
@@ -51,6 +52,7 @@ class Invitation(Message, frozen=True):
     interface: str  # the address that it is bound to
     min_ranks: int
     restarts: int
+    payloads: Address | None = None  # likewise
 
 
 Answer = Refusal | Searching | Redirect | Invitation

@@ -11,10 +11,15 @@
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
 #if __has_attribute(target_clones)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+const char *instruction_set(void) { /* by the loader's own tests, in its order */
+    if (__builtin_cpu_supports("avx512f")) return "AVX-512";
+    return __builtin_cpu_supports("avx2") ? "AVX2" : "baseline";
+}
 #endif
 #endif
 #ifndef VECTORISED
 #define VECTORISED
+const char *instruction_set(void) { return "baseline"; }
 #endif
 
 #define INLINE static inline __attribute__((always_inline))

@@ -16,6 +16,7 @@ typedef struct {
 
 extern const NamedKernel kernels[];
 extern const size_t kernel_count;
+const char *instruction_set(void);
 
 void copy_streaming(char *target, const char *source, size_t nbytes);
 

@@ -219,6 +219,7 @@ static int fill_module(PyObject *module) {
         add_owned(module, "Link", PyType_FromSpec(&Link_spec)) ||
         PyModule_AddIntConstant(module, "PIPES_BYTES", 2 * sizeof(Pipe)) ||
         add_owned(module, "KERNELS", kernel_names()) ||
+        PyModule_AddStringConstant(module, "INSTRUCTION_SET", instruction_set()) ||
         PyModule_AddIntConstant(module, "FLAG_BYTES", sizeof(Flag)) ||
         PyModule_AddIntMacro(module, MAX_MEMBERS) || PyModule_AddIntMacro(module, DONE) ||
         PyModule_AddIntMacro(module, STALLED) || PyModule_AddIntMacro(module, PAUSED))
