@@ -8,7 +8,7 @@ from collections import Counter
 from actorcomm.cli.bench.collectives import COLLECTIVES, ITEM_BYTES, Seat
 from actorcomm.cli.bench.crew import Line
 from actorcomm.cli.bench.libraries.base import Call, Library, Loop, Rivalry, Setting
-from actorcomm.cli.bench.work import Work
+from actorcomm.cli.bench.work import GpuWork, Work
 
 
 def measure(work: Work, loop: Loop, barrier: Call, times: int) -> tuple[float, bool]:
@@ -26,25 +26,26 @@ def measure(work: Work, loop: Loop, barrier: Call, times: int) -> tuple[float, b
     return seconds, work.is_right(result)
 
 
-def serve(library: Library, ranks: int, line: Line) -> None:
+def serve(library: Library, setting: Setting, line: Line) -> None:
     line.send(name=library.name)
     case = None
     for order in line:
         if case != order["case"]:
             name, nbytes, in_place = case = order["case"]
-            seat = Seat(library.rank, ranks, nbytes // ITEM_BYTES)
-            work = Work(COLLECTIVES[name], seat, in_place)
+            seat = Seat(library.rank, setting.ranks, nbytes // ITEM_BYTES)
+            work = (GpuWork if setting.gpus else Work)(COLLECTIVES[name], seat, in_place)
         ran: Counter[str] = Counter()
         loop = library.loop(work, order["algorithm"] and Rivalry(order["algorithm"], ran))
         seconds, correct = measure(work, loop, library.barrier, order["times"])
         line.send(seconds=seconds, correct=correct, ran=ran)
 
 
-def main(module: str, ranks: str, transport: str, interface: str, address: str) -> None:
+def main(module: str, ranks: str, transport: str, interface: str, gpus: str, address: str) -> None:
     start = importlib.import_module(f"actorcomm.cli.bench.libraries.{module}").start
-    with start(Setting(int(ranks), transport, interface, address)) as library:
+    setting = Setting(int(ranks), transport, interface, int(gpus), address)
+    with start(setting) as library:
         line = Line.to_benchmark(address)
-        serve(library, int(ranks), line)
+        serve(library, setting, line)
         line.close()
 
 

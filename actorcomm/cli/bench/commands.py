@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from actorcomm.cli.bench import options
+from actorcomm.cli.bench.cuda import place_on_gpus
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.session import run_session
+from actorcomm.errors import require_choice
 
 RANKS = 2
 SIZES = "8,64KiB,1MiB,25MiB,128MiB"
@@ -21,9 +23,13 @@ def collectives(
     nodes: options.Nodes = 1,
     algorithms: options.Algorithms = None,
     as_json: options.Json = False,
+    device: options.Device = "cpu",
 ) -> None:
     """Time all collectives, or some, without restarting the libraries."""
     placement = Placement.on_loopback(ranks, nodes, transport)
+    require_choice("--device", device, ("cpu", "cuda"))
+    if device == "cuda":
+        placement = place_on_gpus(placement, only, algorithms)
     run_session(placement, only, sizes, rounds, peers, algorithms, as_json)
 
 
@@ -37,7 +43,10 @@ def command_for(name: str) -> Callable[..., None]:
         nodes: options.Nodes = 1,
         algorithms: options.Algorithms = None,
         as_json: options.Json = False,
+        device: options.Device = "cpu",
     ) -> None:
-        collectives(name, ranks, sizes, rounds, peers, transport, nodes, algorithms, as_json)
+        collectives(
+            name, ranks, sizes, rounds, peers, transport, nodes, algorithms, as_json, device
+        )
 
     return command

@@ -17,6 +17,10 @@ _REMEDIES = {"mpi": "pip install mpich mpi4py", "gloo": "pip install torch"}
 
 def choose_peers(named: Sequence[str] | None, placement: Placement) -> list[str]:
     """Unless they are named, those that are installed and would use the same medium."""
+    if placement.gpus:
+        for peer in named or ():
+            require_choice("with --device cuda, each peer", peer, ["nccl", "none"])
+        return ["nccl"] if named is None or "nccl" in named else []
     installed = {"mpi": _mpiexec() and find_spec("mpi4py"), "gloo": find_spec("torch")}
     alike = ["gloo"] if placement.uses_tcp else list(_REMEDIES)
     wanted = alike if named is None else named
@@ -36,10 +40,11 @@ def choose_peers(named: Sequence[str] | None, placement: Placement) -> list[str]
 def start_crews(peers: Sequence[str], placement: Placement) -> Iterator[list[Crew]]:
     """Ours, and then each peer's."""
     ranks = str(placement.ranks)
+    setting = [ranks, placement.transport, placement.interface, str(placement.gpus)]
     with contextlib.ExitStack() as stack:
         crews = {}
         for library in ("ours", *peers):
-            script = [*_RANK, library, ranks, placement.transport, placement.interface]
+            script = [*_RANK, library, *setting]
             if library == "mpi":
                 commands = [[str(_mpiexec()), "-n", ranks, sys.executable, *script]]
             else:

@@ -13,6 +13,9 @@ Nodes = Annotated[
     int, typer.Option(min=1, help="Spread the ranks over so many nodes, with TCP between them.")
 ]
 Transport = Annotated[str, typer.Option(help="auto, shm or tcp, as in connect().")]
+Device = Annotated[
+    str, typer.Option(help="cpu, or cuda to time an all-reduce of CuPy arrays beside bare NCCL.")
+]
 Sizes = Annotated[str, typer.Option(help="Separated by commas.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns per rival and size.")]
 Only = Annotated[str, typer.Option(help="Collectives, separated by commas, or all.")]
@@ -20,7 +23,7 @@ Peers = Annotated[
     str | None,
     typer.Option(
         help="mpi, gloo, both with a comma, or none. If left out: those installed, "
-        "but no MPI beside TCP, and none beside --algorithms."
+        "but no MPI beside TCP, and none beside --algorithms. With --device cuda: nccl or none."
     ),
 ]
 Algorithms = Annotated[

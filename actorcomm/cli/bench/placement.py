@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from actorcomm.cli.gpus import name_gpus
 from actorcomm.errors import InvalidArgument, require_choice
 from actorcomm.transports.assembly import TRANSPORTS
 
@@ -27,6 +28,7 @@ class Placement:
     transport: str = "auto"
     interface: str = "lo"
     bits_per_second: float | None = None  # of each site's link, if that is shaped
+    gpus: int = 0  # that the ranks take in turn; with none, the arrays are on the host
 
     @classmethod
     def on_loopback(cls, ranks: int, nodes: int, transport: str) -> Self:
@@ -48,6 +50,8 @@ class Placement:
         return self.transport == "tcp" or len(self.sites) > 1
 
     def __str__(self) -> str:
+        if self.gpus:
+            return f"{self.ranks} ranks on {name_gpus(self.gpus)}, NCCL"
         nodes = f" on {len(self.sites)} nodes" if len(self.sites) > 1 else ""
         shares = self.transport != "tcp" and any(site.ranks > 1 for site in self.sites)
         media = ["shared memory"] * shares + ["TCP"] * self.uses_tcp

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from actorcomm.cli.bench.collectives import COLLECTIVES
+from actorcomm.cli.bench.cuda import TARGET, TARGET_FROM_BYTES
 from actorcomm.cli.bench.figures import MEAN_FROM_BYTES, Row, means_of
 from actorcomm.cli.bench.sizes import format_size
 
@@ -16,9 +17,10 @@ _WIDTH = 200  # Rich would cut figures short to fit a narrower one.
 _NAMES = ("library", "algorithm", "ran most")
 
 
-def print_json(rows: Sequence[Row]) -> None:
+def print_json(rows: Sequence[Row], caveat: str | None) -> None:
     means = [asdict(mean) for mean in means_of(rows)]
-    print(json.dumps({"rows": [asdict(row) for row in rows], "means": means}, indent=1))
+    figures = {"rows": [asdict(row) for row in rows], "means": means, "caveat": caveat}
+    print(json.dumps(figures, indent=1))
 
 
 def print_table(rows: Sequence[Row], conditions: str) -> None:
@@ -41,6 +43,12 @@ def print_table(rows: Sequence[Row], conditions: str) -> None:
         console.print(
             f"  {mean.our_speedup:.2f}x the speed of {mean.library}: "
             f"geometric mean from {format_size(MEAN_FROM_BYTES)} up"
+        )
+    large = [row for row in rows if row.library == "NCCL" and row.nbytes >= TARGET_FROM_BYTES]
+    if speedups := [row.our_speedup for row in large if row.our_speedup]:
+        console.print(
+            f"  {min(speedups):.2f}x the speed of NCCL: the lowest from "
+            f"{format_size(TARGET_FROM_BYTES)} up, where the target is {TARGET:.2f}x"
         )
     console.print()
 

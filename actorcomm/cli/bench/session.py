@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from actorcomm.cli.bench import report
 from actorcomm.cli.bench.collectives import COLLECTIVES, Collective
+from actorcomm.cli.bench.cuda import caveat_for
 from actorcomm.cli.bench.figures import Row, rows_of
 from actorcomm.cli.bench.lineup import choose_peers, start_crews
 from actorcomm.cli.bench.placement import Placement
@@ -41,8 +42,11 @@ def run_session(
                 if not as_json:
                     report.print_table(table, f"{placement}; median of {rounds} turns")
                 rows += table
+    caveat = caveat_for(placement)
     if as_json:
-        report.print_json(rows)
+        report.print_json(rows, caveat)
+    elif caveat:
+        print(caveat)
 
 
 def _words(text: str) -> list[str]:

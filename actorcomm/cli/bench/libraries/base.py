@@ -16,6 +16,7 @@ class Setting(NamedTuple):
     ranks: int
     transport: str
     interface: str
+    gpus: int  # 0 for arrays on the host
     address: str  # the benchmark's, in a folder that all ranks share
 
 

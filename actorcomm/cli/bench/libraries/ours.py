@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import actorcomm as ac
+from actorcomm.arrays.devices import CPU, load_cupy
 from actorcomm.cli.bench.collectives import ROOT
 from actorcomm.cli.bench.libraries.base import (
     Call,
@@ -16,12 +17,18 @@ from actorcomm.cli.bench.libraries.base import (
     ping_pong,
 )
 from actorcomm.cli.bench.work import Work
+from actorcomm.cli.gpus import take_gpu
 
 
 @contextlib.contextmanager
 def start(setting: Setting) -> Iterator[Library]:
-    with ac.connect(transport=setting.transport) as comm:
-        yield Library("actorcomm", comm.rank, lambda: comm.barrier().wait(), partial(_loop, comm))
+    device: str | int = CPU
+    if setting.gpus:
+        device = take_gpu(setting.ranks, setting.gpus)
+        load_cupy().cuda.Device(device).use()
+    with ac.connect(transport=setting.transport, device=device) as comm:
+        loop = partial(_nccl_loop if setting.gpus else _loop, comm)
+        yield Library("actorcomm", comm.rank, lambda: comm.barrier().wait(), loop)
 
 
 def _loop(comm: ac.Communicator, work: Work, rivalry: Rivalry | None) -> Loop:
@@ -47,6 +54,23 @@ def _loop(comm: ac.Communicator, work: Work, rivalry: Rivalry | None) -> Loop:
         return result
 
     return counting_loop
+
+
+def _nccl_loop(comm: ac.Communicator, work: Work, _: Rivalry | None) -> Loop:
+    begin = _call(comm, work, "auto")
+
+    def loop(times: int) -> Any:
+        for _ in range(times):
+            operation = begin()
+            result = operation.wait()
+            if operation.algorithm != "nccl":
+                raise ac.ActorcommError(
+                    f"the {work.name} ran as {operation.algorithm!r} and not over NCCL, so there "
+                    "is nothing to compare; `actorcomm doctor` may say why"
+                )
+        return result
+
+    return loop
 
 
 def _ping_pong_loop(comm: ac.Communicator, work: Work) -> Loop:
