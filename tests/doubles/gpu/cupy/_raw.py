@@ -14,8 +14,8 @@ import numpy as np
 from cupy import _blocks, _machine
 from cupy._array import ndarray
 from cupy._compute import operand
+from cupy._driver import CUDADriverError
 from cupy.cuda.compiler import CompileException
-from cupy.cuda.driver import CUDADriverError
 from cupy.cuda.memory import MemoryPointer
 from cupy.cuda.stream import _current_queue
 

@@ -1,4 +1,5 @@
-from cupy.cuda import compiler, driver, runtime
+from cupy import _driver as driver
+from cupy.cuda import compiler, runtime
 from cupy.cuda.device import Device, get_device_id
 from cupy.cuda.memory import Memory, MemoryPointer, UnownedMemory, alloc
 from cupy.cuda.pinned_memory import alloc_pinned_memory

@@ -1,7 +1,7 @@
 import operator
 
 from cupy import _blocks, _machine
-from cupy.cuda.device import Device
+from cupy.cuda.device import Device as _Device
 from cupy.cuda.stream import _current_queue
 
 
@@ -14,7 +14,7 @@ class BaseMemory:
 
     @property
     def device(self):
-        return Device(self.device_id)
+        return _Device(self.device_id)
 
 
 class Memory(BaseMemory):
@@ -50,7 +50,7 @@ class MemoryPointer:
 
     @property
     def device(self):
-        return Device(self.device_id)
+        return _Device(self.device_id)
 
     def __int__(self):
         return self.ptr

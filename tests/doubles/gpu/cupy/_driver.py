@@ -1,3 +1,6 @@
+"""`cupy.cuda.driver`, which in CuPy is an attribute that cannot be imported by that path."""
+
+
 class CUDADriverError(RuntimeError):
     def __init__(self, status):
         super().__init__(f"CUDA driver error {status}")
