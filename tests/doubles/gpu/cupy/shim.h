@@ -1,5 +1,5 @@
 // Lets g++ compile CUDA kernels that use no shared memory and no barriers. Like NVRTC, it offers
-// no standard headers.
+// no standard headers. __CUDA_ARCH__ stays undefined, so that a kernel can leave out its PTX.
 #define __global__
 #define __device__
 #define __host__
@@ -8,7 +8,6 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __CUDACC_RTC__ 1
-#define __CUDA_ARCH__ 900
 
 typedef __SIZE_TYPE__ size_t;
 struct dim3 { unsigned x, y, z; };
