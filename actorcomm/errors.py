@@ -16,7 +16,7 @@ class Disconnected(ActorcommError):
     """This rank is not part of a job: it could not join, or has left."""
 
 
-class Unavailable(ActorcommError):
+class Unavailable(InvalidArgument):
     """A library or a GPU that was asked for is not there. The message says how to get it."""
 
 

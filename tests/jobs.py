@@ -100,6 +100,7 @@ class Job:
     def __init__(self, folder, script=()):
         self.folder, self.nodes, self._script = folder, [], script
         self.address = None  # where the first node listens, in a job from a list of counts
+        self.environment = {}  # of all its nodes
 
     @property
     def node(self):
@@ -112,7 +113,7 @@ class Job:
 
     def command(self, *arguments, environment=None, host=None):
         log = self.folder / f"output-{len(self.nodes)}"
-        self.nodes.append(Node(log, arguments, environment or {}, host))
+        self.nodes.append(Node(log, arguments, self.environment | (environment or {}), host))
         return self.nodes[-1]
 
     def add_node(self, ranks, *flags, **where):
@@ -173,12 +174,15 @@ class Launcher:
         call = [inspect.getfile(function), function.__name__, arguments, connect_options]
         return self._new_job(["-m", "tests.jobs", json.dumps(call)])
 
-    def start(self, function, ranks, *arguments, restarts=3, flags=(), hosts=None, **options):
+    def start(
+        self, function, ranks, *arguments, restarts=3, flags=(), hosts=None, environment=None, **options
+    ):
         """`ranks` is a count, or a list with one for each node, in the order of their numbers.
 
         Every node gets the `flags`. They run on loopback, or one on each of the `hosts`.
         """
         job, flags = self.prepare(function, *arguments, **options), ["--restarts", restarts, *flags]
+        job.environment = environment or {}
         if isinstance(ranks, int):
             job.add_node(ranks, *flags)
             return job

@@ -6,6 +6,7 @@ import importlib.util
 import re
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from actorcomm.arrays.gpu import Gpu
@@ -43,8 +44,8 @@ def load_cupy() -> Any:
 
 def count_gpus() -> int:
     """Those that CUDA_VISIBLE_DEVICES leaves. Without CuPy or torch, a program can use none."""
-    if "cupy" not in sys.modules and (torch := sys.modules.get("torch")) is not None:
-        return int(torch.cuda.device_count())
+    if "cupy" not in sys.modules and "torch" in sys.modules:
+        return int(importlib.import_module("torch").cuda.device_count())
     if "cupy" not in sys.modules and importlib.util.find_spec("cupy") is None:
         return 0
     runtime = load_cupy().cuda.runtime
@@ -61,16 +62,20 @@ class Assignment:
         self.gpu: Gpu | None = None  # once the program has turned out to use it
         self._named: str | None = None
         self._local_rank = 0
-        self._tried_with = _NO_LIBRARIES
+        self._tried_with, self._has_none = _NO_LIBRARIES, False
         self._lock = threading.Lock()
 
     def assign(self, named: str | None, local_rank: int) -> None:
-        """Also makes the GPU this thread's current one, in the libraries that are loaded."""
         if (named, local_rank) != (self._named, self._local_rank):
             self._named, self._local_rank = named, local_rank
-            self.gpu, self._tried_with = None, _NO_LIBRARIES
+            self.gpu, self._tried_with, self._has_none = None, _NO_LIBRARIES, False
         if named is not None or _libraries() != _NO_LIBRARIES:
-            _make_current(self.name)
+            self.activate()
+
+    def activate(self) -> str:
+        """Make the device this thread's current one in the libraries that are loaded, and name it."""
+        _make_current(name := self.name)
+        return name
 
     @property
     def name(self) -> str:
@@ -83,6 +88,19 @@ class Assignment:
                 if self.name != CPU:
                     self.require()
             self._tried_with = libraries
+        return self.gpu
+
+    def mark_callers(self) -> Sequence[Any]:
+        """Events for what this thread has queued on the GPU, which an operation must come after."""
+        return () if (gpu := self.in_use()) is None else gpu.mark_callers()
+
+    def available(self) -> Gpu | None:
+        """The rank's GPU, if it has one and CuPy. A peer's GPU arrays go there."""
+        if self.gpu is None and not self._has_none:
+            try:
+                self.require()
+            except Unavailable:
+                self._has_none = True
         return self.gpu
 
     def require(self) -> Gpu:

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ class Gpu:
             self._callers = dict([*(callers | streams).items()][-MAX_CALLER_STREAMS:])
             return [self.mark(stream) for stream in streams.values()]
 
-    def follow(self, marks: list[Any]) -> None:
+    def follow(self, marks: Sequence[Any]) -> None:
         """Have the workers' stream wait for these events. The thread does not."""
         self.enter()
         for event in marks:
@@ -155,7 +155,8 @@ class Gpu:
     def _streams_here(self) -> dict[int, Any]:
         cuda, torch = self.cupy.cuda, sys.modules.get("torch")
         streams = [cuda.get_current_stream()]
-        if torch is not None and torch.cuda.is_initialized():
+        # Another thread may be half way through importing torch.
+        if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
             streams.append(cuda.Stream.from_external(torch.cuda.current_stream(self.index)))
         return {stream.ptr: stream for stream in streams}
 

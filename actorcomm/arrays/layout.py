@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import foreign
+from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.dtypes import Array, DType, name_of, native
 from actorcomm.errors import InvalidArgument
 
 
 def as_array(value: object, what: str) -> Array:
-    """View an array of any library, or a number, as a plain numpy array of a supported dtype."""
+    """View an array of any library, or a number, as numpy's or CuPy's, of a supported dtype."""
     if isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = None if isinstance(value, np.ndarray) and _is_masked(value) else np.asarray(value)
     else:
@@ -47,26 +47,20 @@ def _is_masked(array: Array) -> bool:
     return type(array) is not np.ndarray and hasattr(array, "mask")
 
 
-def dense(array: Array, dtype: DType | None = None) -> Array:
-    """The array itself if it is in C order, aligned and of that type; otherwise such a copy."""
-    wanted = native(array.dtype) if dtype is None else dtype
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype == wanted:
-        return array
-    return np.array(array, wanted, order="C")
-
-
-def check_out(given: Any, shape: tuple[int, ...], dtype: DType, what: str = "out") -> Array:
-    """View an `out=` as an array, or refuse one that cannot take such a result."""
+def check_out(given: Any, x: Array, dtype: DType, what: str = "out") -> Array:
+    """View an `out=` as an array, or refuse one that cannot take the result for `x`."""
+    shape = x.shape
     is_numpys = isinstance(given, np.ndarray | np.generic)
     out = given if is_numpys else foreign.view(given, what)
-    if not isinstance(out, np.ndarray) or _is_masked(out):
+    if out is None or isinstance(out, np.generic) or _is_masked(out):
         problem = f"got {type(given).__name__}"
     elif foreign.is_lazy(given):
         problem = "this one is a lazy conjugate or negation"
     elif out.shape != shape or native(out.dtype) != dtype:
         problem = f"got shape {out.shape} and dtype {out.dtype}"
-    elif not out.flags.writeable:
+    elif sides.on_gpu(out) != sides.on_gpu(x):
+        problem = "this one is not on the same device as x"
+    elif not sides.on_gpu(out) and not out.flags.writeable:
         problem = "this one is read-only"
     elif out.size and any(n > 1 and not step for n, step in zip(shape, out.strides, strict=True)):
         problem = "this one repeats elements, as a broadcast view does"

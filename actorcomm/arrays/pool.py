@@ -7,6 +7,7 @@ from collections import deque
 
 import numpy as np
 
+from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, DType
 
 POOLED_FROM_BYTES = 128 * 1024  # Below this, malloc reuses memory by itself.
@@ -35,6 +36,10 @@ class BufferPool:
         weakref.finalize(lease, self._give_back, block).atexit = False
         result: Array = lease.reshape(shape)
         return result
+
+    def empty_beside(self, other: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        """On the same side of the bus."""
+        return sides.empty(shape, dtype, True) if sides.on_gpu(other) else self.empty(shape, dtype)
 
     def release_idle(self, older_than_s: float = IDLE_LIMIT_S) -> None:
         deadline = time.monotonic() - older_than_s

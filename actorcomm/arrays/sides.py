@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from actorcomm.arrays.devices import this_rank
-from actorcomm.arrays.dtypes import Array, DType, native
+from actorcomm.arrays.dtypes import BYTE, Array, DType, native
 
 
 def on_gpu(array: Any) -> bool:
@@ -30,6 +30,10 @@ def view(dense: Array, start: int, shape: tuple[int, ...], dtype: DType) -> Arra
     if on_gpu(dense):
         return this_rank.require().view(dense, start, shape, dtype)
     return np.ndarray(shape, dtype, dense.reshape(-1).view(np.uint8), start)
+
+
+def flat_bytes(dense: Array) -> Array:
+    return view(dense, 0, (dense.nbytes,), BYTE)
 
 
 def is_dense(array: Any, dtype: DType) -> bool:

@@ -1,10 +1,12 @@
 """Nested dicts, lists and tuples of arrays and plain values, as bytes. Nothing is pickled.
 
 A packed value is an *outline* in msgpack, and the *data* of its arrays. The outline holds the
-data's length, how many arrays there are, and the value, in which a container or an array is a
-list that begins with its tag.
+data's length, how many arrays there are, whether any is on the GPU, and the value, in which a
+container or an array is a list that begins with its tag. If any array is on the GPU, so is the
+data. A reader that has a GPU puts each array on the side that it came from.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,15 +14,17 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from actorcomm.arrays import foreign
-from actorcomm.arrays.dtypes import Array, DType, by_name, name_of, native
-from actorcomm.arrays.layout import as_array, dense
+from actorcomm.arrays import foreign, sides
+from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.dtypes import BYTE, Array, DType, by_name, name_of, native
+from actorcomm.arrays.layout import as_array, as_bytes
 from actorcomm.errors import InvalidArgument
 
 MAX_DEPTH = 100
 ALIGN_BYTES = 64
 NO_DATA: Array = np.empty(0, np.uint8)
-_LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR = range(8)
+_LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR, _GPU_ARRAY, _GPU_TENSOR = range(10)
+_ON_GPU = {_ARRAY: _GPU_ARRAY, _TENSOR: _GPU_TENSOR}
 
 
 class Packed(NamedTuple):
@@ -37,10 +41,12 @@ def pack(value: object, what: str) -> Packed:
     writer = _Writer()
     outline = writer.outline(value, what)
     if len(writer.arrays) <= 1:
-        return Packed(outline, dense(writer.arrays[0][1]) if writer.arrays else NO_DATA)
-    joined = np.zeros(writer.nbytes, NO_DATA.dtype)
+        return Packed(outline, sides.convert(writer.arrays[0][1]) if writer.arrays else NO_DATA)
+    joined = sides.zeros((writer.nbytes,), BYTE, writer.on_gpu)
     for at, array in writer.arrays:
-        np.copyto(np.ndarray(array.shape, native(array.dtype), joined, at), array)
+        if sides.on_gpu(array) != writer.on_gpu:  # As bytes, since a GPU lacks some types.
+            array = as_bytes(sides.convert(array))
+        sides.copy(sides.view(joined, at, array.shape, native(array.dtype)), array)
     return Packed(outline, joined)
 
 
@@ -59,12 +65,12 @@ def _array_outline(dtype: DType, shape: tuple[int, ...], what: str) -> bytes:
 class _Writer:
     def __init__(self) -> None:
         self.arrays: list[tuple[int, Array]] = []
-        self.nbytes = 0
+        self.nbytes, self.on_gpu = 0, False
         self._in_key = False  # An array there could not be hashed when it arrives.
 
     def outline(self, value: object, what: str) -> bytes:
         node = self._node(value, what, 0)
-        top = [self.nbytes, len(self.arrays), node]
+        top = [self.nbytes, len(self.arrays), self.on_gpu, node]
         try:
             outline: bytes = msgpack.packb(top, unicode_errors="surrogatepass")
         except ValueError as error:
@@ -110,6 +116,8 @@ class _Writer:
         at = -(-self.nbytes // ALIGN_BYTES) * ALIGN_BYTES
         self.arrays.append((at, array))
         self.nbytes = at + array.nbytes
+        if sides.on_gpu(array):
+            self.on_gpu, tag = True, _ON_GPU[tag]
         return [tag, name_of(array.dtype), array.shape, at]
 
 
@@ -120,16 +128,32 @@ class Reader(NamedTuple):
     is_joined: bool  # The sender's data is a buffer of its own, and not the caller's array.
     array: tuple[DType, tuple[int, ...]] | None  # if the value is one array and nothing else
     read: Callable[[Array, int], Any]  # makes the value, of views into that buffer from there on
+    on_gpu: bool = False
+
+    @property
+    def goes_to_gpu(self) -> bool:
+        return self.on_gpu and this_rank.available() is not None
 
 
 def reader(outline: bytes) -> Reader:
-    nbytes, count, node = msgpack.unpackb(outline, unicode_errors="surrogatepass")
-    if not isinstance(node, list) or node[0] not in (_ARRAY, _TENSOR):
-        return Reader(nbytes, count > 1, None, partial(_build, node))
+    nbytes, count, on_gpu, node = msgpack.unpackb(outline, unicode_errors="surrogatepass")
+    if not isinstance(node, list) or node[0] < _ARRAY or node[0] == _SCALAR:
+        return Reader(nbytes, count > 1, None, partial(_build, node), on_gpu)
     dtype, shape = by_name(node[1]), tuple(node[2])
-    view: Any = np.ndarray
-    read = partial(view, shape, dtype) if node[0] == _ARRAY else partial(_build, node)
-    return Reader(nbytes, False, (dtype, shape), read)
+    read = partial(_build_array, node[0], dtype, shape)
+    return Reader(nbytes, False, (dtype, shape), read, on_gpu)
+
+
+def _build_array(tag: int, dtype: DType, shape: tuple[int, ...], data: Array, start: int) -> Any:
+    if tag < _GPU_ARRAY and type(data) is np.ndarray:
+        array: Array = np.ndarray(shape, dtype, data, start)
+    else:
+        to_gpu = tag >= _GPU_ARRAY and this_rank.available() is not None
+        block = sides.view(data, start, (math.prod(shape) * dtype.itemsize,), BYTE)
+        array = sides.view(sides.convert(block, gpu=to_gpu), 0, shape, dtype)
+    if tag in (_TENSOR, _GPU_TENSOR):
+        return foreign.as_tensor(array)
+    return array[()] if tag == _SCALAR else array
 
 
 def _build(node: Any, data: Array, start: int) -> Any:
@@ -137,8 +161,7 @@ def _build(node: Any, data: Array, start: int) -> Any:
         return node
     tag, *rest = node
     if tag >= _ARRAY:
-        array: Array = np.ndarray(rest[1], by_name(rest[0]), data, start + rest[2])
-        return array if tag == _ARRAY else array[()] if tag == _SCALAR else foreign.as_tensor(array)
+        return _build_array(tag, by_name(rest[0]), tuple(rest[1]), data, start + rest[2])
     if tag == _BIG_INT:
         return int(rest[0], 16)
     if tag == _COMPLEX:

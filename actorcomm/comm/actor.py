@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import dataclass
 
 from actorcomm.actors import Actor, Worker
+from actorcomm.arrays.devices import this_rank
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
 from actorcomm.errors import StateLost
-from actorcomm.protocol.messages import Halt, Install, News, NoHolder, Report, Waiting
+from actorcomm.protocol.messages import Halt, Install, News, NoHolder, Note, Report, Waiting
 
 TIDY_INTERVAL_S = 2.5
 
@@ -49,10 +50,13 @@ class CommunicatorActor(Actor[Submitted | News]):
                 self._drive_all()
             case Halt(view):
                 engine.halt()
-                engine.wiring.tell_node(Report(view, await self._worker.run(engine.report)))
+                progress = await self._worker.run(engine.report_when_clear)
+                engine.wiring.tell_node(Report(view, progress))
             case Install():
                 await self._worker.run(engine.install, message)
                 self._drive_all()
+            case Note():
+                engine.wiring.fabrics.current.hear(message)
             case Waiting(doors):
                 engine.waiting_doors = doors
             case NoHolder():
@@ -88,6 +92,8 @@ class CommunicatorActor(Actor[Submitted | News]):
         while True:
             await asyncio.sleep(TIDY_INTERVAL_S)
             self._engine.pool.release_idle()
+            if this_rank.gpu is not None:
+                self._worker.post(this_rank.gpu.release_cooled)
             for channel in list(self._group_workers):
                 if not channel.is_open and channel.newest() is None:
                     self._group_workers.pop(channel).stop()

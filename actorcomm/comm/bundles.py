@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import (
     Array,
     DType,
@@ -45,7 +47,7 @@ class Bundle:
         self.description, self._rebuild = self._walk(x, out, "", 0)
 
     def deliver(self, results: Sequence[Array]) -> Any:
-        """Takes an array of each leaf's size and dtype."""
+        """Takes an array of each leaf's size."""
         pairs = zip(self.leaves, results, strict=True)
         value = self._rebuild(leaf.deliver(each.reshape(leaf.array.shape)) for leaf, each in pairs)
         return value if self._out is None else self._out
@@ -81,9 +83,10 @@ class Bundle:
         kernel_for(self._op, array.dtype)
         dtype = result_dtype(self._op, array.dtype)
         if self._out is None:
-            return Leaf(path, array, dtype, kind_of(x) or (lambda result: result))
-        view = check_out(out, array.shape, dtype, f"out{path}")
-        return Leaf(path, array, dtype, lambda result: np.copyto(view, result))
+            kind, on_gpu = kind_of(x) or (lambda result: result), sides.on_gpu(array)
+            return Leaf(path, array, dtype, lambda total: kind(sides.convert(total, dtype, on_gpu)))
+        view = check_out(out, array, dtype, f"out{path}")
+        return Leaf(path, array, dtype, partial(sides.copy, view))
 
 
 def _has_keys(out: Any, x: Any) -> bool:
@@ -143,16 +146,17 @@ def reduce_bundle(
     for dtype, numbers in by_dtype.items():
         arrays = [bundle.leaves[number].array for number in numbers]
         edges = list(accumulate((array.size for array in arrays), initial=0))
-        flat = party.pool.empty((edges[-1],), dtype)
+        beside = next(filter(sides.on_gpu, arrays), arrays[0])
+        flat = party.pool.empty_beside(beside, (edges[-1],), dtype)
         for array, (start, stop) in zip(arrays, pairwise(edges), strict=True):
-            np.copyto(flat[start:stop].reshape(array.shape), array, casting="unsafe")
+            sides.copy(flat[start:stop].reshape(array.shape), array)
         if share is not None:
             _scale(flat, share)
         reduction = reduction_of(op if share is None else "sum", dtype, flat.shape, algorithm)
         move = exchanges.move_of(party, Summand(reduction, flat, None, None))
         total = yield exchanges.fixed(party, signature, move)
         for number, (start, stop) in zip(numbers, pairwise(edges), strict=True):
-            results[number] = total[start:stop].astype(bundle.leaves[number].dtype, copy=False)
+            results[number] = total[start:stop]
     return bundle.deliver([results[number] for number in range(len(results))])
 
 

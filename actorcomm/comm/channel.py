@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import exchanges
@@ -109,7 +110,7 @@ class Channel(Sequencer):
 
         Calls of one `form` differ only in what their `arrays` hold.
         """
-        if not self._queue:
+        if not self._queue and this_rank.gpu is None:  # Only workers touch the GPU.
             with self._driver:
                 transport, party = self._is_direct and self._transport, self._party
                 is_safe = task.needs == () or not self.standing.lost

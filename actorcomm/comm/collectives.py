@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import foreign, values
+from actorcomm.arrays import foreign, sides, values
 from actorcomm.arrays.dtypes import Array, DType
-from actorcomm.arrays.layout import as_array, dense, kind_of
+from actorcomm.arrays.layout import as_array, kind_of
 from actorcomm.arrays.values import NO_DATA, NOTHING
 from actorcomm.comm import exchanges, offers
 from actorcomm.comm.exchanges import CACHED_PATTERNS, describe, fit_text, naming, pattern_of
@@ -49,7 +49,7 @@ def outdated(name: str, party: Party) -> Exchange:
 def dense_input(x: object) -> Array:
     if type(x) is np.ndarray and x.flags.carray and x.dtype.isnative:
         return x
-    return dense(as_array(x, "x"))
+    return sides.convert(as_array(x, "x"))
 
 
 @lru_cache(CACHED_PATTERNS)
@@ -71,7 +71,7 @@ def all_gather(x: object, algorithm: str) -> Task:
 
     def begin(party: Party) -> Exchange:
         size = len(party.ranks)
-        target = party.pool.empty((size, *source.shape), source.dtype)
+        target = party.pool.empty_beside(source, (size, *source.shape), source.dtype)
         move = Move(even_gather(nbytes, size, algorithm), target, (source,), finish)
         return exchanges.fixed(party, signature, move)
 
@@ -97,7 +97,7 @@ def gather(x: object, root: object, members: tuple[int, ...]) -> Task:
             Kind.ALL_TO_ALL, (nbytes * is_root,) * size, sends=sends, longest=nbytes
         )
         if is_root:
-            target = party.pool.empty((size, *source.shape), source.dtype)
+            target = party.pool.empty_beside(source, (size, *source.shape), source.dtype)
             move = Move(pattern, target, [source] * size, kind_of(x, scalars=False))
         else:
             move = Move(pattern, NO_DATA, [source] * size, lambda _: None)
@@ -116,7 +116,10 @@ def broadcast(x: Any, root: object, algorithm: str, rank: int, members: tuple[in
     else:
         is_plain = isinstance(x, bytes | np.generic)
         is_array = isinstance(x, np.ndarray) or not (is_plain or foreign.view(x, "x") is None)
-        outline, data = values.outline_of(x, "x") if is_array else _A_PLAIN_VALUE, NO_DATA
+        outline = values.outline_of(x, "x") if is_array else _A_PLAIN_VALUE
+        # It gives nothing, but on the side on which it wants its result.
+        on_gpu = is_array and sides.on_gpu(as_array(x, "x"))
+        data = sides.empty((0,), NO_DATA.dtype, True) if on_gpu else NO_DATA
 
     def begin(party: Party) -> Exchange:
         if giver not in party.ranks:
@@ -169,7 +172,8 @@ def all_to_all(parts: object, members: tuple[int, ...]) -> Task:
 
 
 def _packed_parts(parts: Any, members: tuple[int, ...]) -> list[values.Packed]:
-    is_array = (isinstance(parts, np.ndarray) or foreign.is_tensor(parts)) and parts.ndim > 0
+    is_array = isinstance(parts, np.ndarray) or foreign.is_tensor(parts) or foreign.is_cupys(parts)
+    is_array = is_array and parts.ndim > 0
     if not (is_array or isinstance(parts, list | tuple)):
         got = type(parts).__name__
     elif len(parts) != len(members):

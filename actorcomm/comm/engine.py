@@ -17,7 +17,7 @@ from actorcomm.comm.post import Post
 from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.errors import ActorcommError, InvalidArgument
-from actorcomm.protocol.messages import JOB, Group, Install, Progress, View
+from actorcomm.protocol.messages import FREIGHT, JOB, Group, Install, Progress, View
 from actorcomm.transports.courier import Courier, Mailroom
 
 MAX_GROUPS = 1024  # open, or closed since the last view change
@@ -34,7 +34,9 @@ class Engine:
         """Build it on the rank's loop."""
         self.standing, self.wiring, self.pool = standing, wiring, BufferPool()
         self.job = Channel(JOB, standing, self.pool, wiring)
-        self.post = Post(standing, wiring, lambda post: open_courier(post, self.pool), op_timeout)
+        self.post = Post(
+            standing, wiring, lambda post: open_courier(post, self.pool), self._freight, op_timeout
+        )
         self.waiting_doors: tuple[str, ...] = ()
         self._channels = {JOB: self.job}
         self._registering = threading.Lock()
@@ -65,7 +67,7 @@ class Engine:
             taken = {channel.group for channel in self._channels.values() if channel.is_open}
             group = next(g for n in itertools.count() if (g := Group(ranks, n)) not in taken)
             if group not in self._channels:
-                if len(self._channels) > MAX_GROUPS:
+                if sum(each.number != FREIGHT for each in self._channels) > MAX_GROUPS:
                     raise InvalidArgument(
                         f"a rank can have {MAX_GROUPS} groups; make each once and keep it, "
                         "or close() one before making it again"
@@ -92,6 +94,7 @@ class Engine:
 
     def halt(self) -> None:
         self.standing.halted = True
+        self.wiring.fabrics.current.halt()
         for channel in self.channels:
             channel.halt()
 
@@ -103,12 +106,24 @@ class Engine:
     def observe_waits(self) -> list[Wait]:
         return [*filter(None, (queue.observe_wait() for queue in self._queues))]
 
+    def _freight(self, sender: int, receiver: int) -> Channel:
+        with self._registering:
+            if (group := Group((sender, receiver), FREIGHT)) not in self._channels:
+                self._channels[group] = Channel(group, self.standing, self.pool, self.wiring)
+            return self._channels[group]
+
     # On the communicator's worker.
 
     def report(self) -> tuple[Progress, ...]:
         reports = tuple(each for each in map(Channel.report, self.channels) if each.held)
         if any(report.committed for report in reports):
             self.standing.note_use()
+        return reports
+
+    def report_when_clear(self) -> tuple[Progress, ...]:
+        """The next view must not begin while a library still works on this one."""
+        reports = self.report()
+        self.wiring.fabrics.await_aborts()
         return reports
 
     def install(self, install: Install) -> None:
@@ -121,6 +136,7 @@ class Engine:
             for channel in self.channels:
                 if not channel.is_open and channel.newest() is None:
                     del self._channels[channel.group]
+        self.wiring.fabrics.renew(install.view.number)
         standing.install(install)
 
     def acknowledge(self, view: View) -> None:
@@ -138,4 +154,5 @@ class Engine:
             self._closed = error
         for channel in self.channels:
             channel.close(error)
+        self.wiring.fabrics.close()
         self.pool.release_idle(older_than_s=0)

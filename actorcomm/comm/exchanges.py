@@ -1,7 +1,7 @@
 """What the headers of exchanges say, and what happens when members' calls differ.
 
-A header's text is a digest of the call's *signature*, which must be the same on all members, and
-then a *note*, which need not be.
+A header's text is a digest of the call's *signature*, which must be the same on all members, a
+*way*, and a *note*, which need not be. If any member's way is the detour, all of them take it.
 """
 
 import hashlib
@@ -11,20 +11,24 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from actorcomm.arrays import sides
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array, DType, name_of
 from actorcomm.arrays.values import NO_DATA
-from actorcomm.comm.procedure import Party, Raised, Reduction, Summand
+from actorcomm.comm.procedure import Detour, Party, Raised, Reduction, Summand
 from actorcomm.errors import Mismatch, name_ranks
 from actorcomm.schedules.pattern import CLAIM_BYTES, Kind, Pattern
-from actorcomm.transports.base import MAX_TEXT_BYTES, Exchange, Move, make_header
+from actorcomm.transports.base import MAX_TEXT_BYTES, TEXT_AT, Exchange, Move, make_header
 
 MAX_SIGNATURE_BYTES = 480
-MAX_NOTE_BYTES = MAX_TEXT_BYTES - CLAIM_BYTES
+_DIRECT, _DETOUR = b"\0", b"\1"
+_NOTE_AT = CLAIM_BYTES + 1
+MAX_NOTE_BYTES = MAX_TEXT_BYTES - _NOTE_AT
 CACHED_PATTERNS = 4096
 
 pattern_of = lru_cache(CACHED_PATTERNS)(Pattern)
 NO_MOVE = Pattern(Kind.ALL_REDUCE, (0,))
-_NO_MOVE_BUT_AN_ERROR = Pattern(Kind.ALL_REDUCE, (0,), brief=False)
+_NO_MOVE_IN_THE_QUEUE = Pattern(Kind.ALL_REDUCE, (0,), brief=False)
 
 Planning = Callable[[tuple[bytes, ...]], Move]  # from each member's note
 
@@ -54,12 +58,30 @@ def header_of(signature: str, note: bytes = b"", assumed: bytes = b"") -> bytes:
     """Its claim is this very text, unless the move rests on what the member has `assumed`."""
     signed = digest(signature.encode())
     claim = digest(signed + (b"assumes" + assumed if assumed else b"notes" + note))
-    return make_header(claim, signed + note)
+    return make_header(claim, signed + _DIRECT + note)
+
+
+@lru_cache(CACHED_PATTERNS)
+def _for_detour(header: bytes) -> bytes:
+    text = header[TEXT_AT:]
+    return make_header(digest(_DETOUR), text[:CLAIM_BYTES] + _DETOUR + text[_NOTE_AT:])
 
 
 def planned(
-    party: Party, signature: str, header: bytes, move: Move | None, plan: Planning
+    party: Party,
+    signature: str,
+    header: bytes,
+    move: Move | None,
+    plan: Planning,
+    sources: Sequence[Array] = (),
 ) -> Exchange:
+    """Without a move, `sources` says on which side of the bus this member's data is."""
+    needs_detour = party.fabric.carries_all and (move is None or move.pattern.longest > 0)
+    if this_rank.gpu is not None and not needs_detour:
+        arrays = sources if move is None else (move.target, *move.sources)
+        needs_detour = any(map(sides.on_gpu, arrays))
+    if needs_detour:
+        header, move = _for_detour(header), None
     return Exchange(header, move, partial(_plan_unless_mismatch, party, signature, plan))
 
 
@@ -68,8 +90,20 @@ def fixed(party: Party, signature: str, move: Move) -> Exchange:
     return planned(party, signature, header_of(signature), move, lambda _: move)
 
 
+def direct(party: Party, signature: str, move: Move) -> Exchange:
+    """The same for arrays on the host, over our own links whatever the transport."""
+    plan = partial(_plan_unless_mismatch, party, signature, lambda _: move)
+    return Exchange(header_of(signature), move, plan)
+
+
+def swapping(party: Party, signature: str, note: bytes) -> Exchange:
+    """Its value is all members' notes. They are never the same twice, so none is cached."""
+    header = header_of.__wrapped__(signature, note)
+    return Exchange(header, None, partial(_plan_unless_mismatch, party, signature, nothing_but))
+
+
 def nothing_but(value: object) -> Move:
-    pattern = _NO_MOVE_BUT_AN_ERROR if isinstance(value, Raised) else NO_MOVE
+    pattern = _NO_MOVE_IN_THE_QUEUE if isinstance(value, Raised | Detour) else NO_MOVE
     return Move(pattern, NO_DATA, (NO_DATA,), lambda _: value)
 
 
@@ -84,7 +118,7 @@ def move_of(party: Party, summand: Summand) -> Move:
     reduction, source, target, finish = summand
     if target is not None:
         return Move(reduction.pattern, target, (source,), finish, private=False)
-    target = party.pool.empty(reduction.shape, reduction.dtype)
+    target = party.pool.empty_beside(source, reduction.shape, reduction.dtype)
     return Move(reduction.pattern, target, (source,), finish)
 
 
@@ -105,7 +139,10 @@ def _plan_unless_mismatch(
     party: Party, signature: str, plan: Planning, texts: tuple[bytes, ...]
 ) -> Move:
     if len({text[:CLAIM_BYTES] for text in texts}) == 1:
-        return plan(tuple([text[CLAIM_BYTES:] for text in texts]))
+        notes = tuple([text[_NOTE_AT:] for text in texts])
+        if any(text.startswith(_DETOUR, CLAIM_BYTES) for text in texts):
+            return nothing_but(Detour(signature, partial(plan, notes)))
+        return plan(notes)
 
     def finish(signatures: Array) -> Raised:
         return mismatch(party.ranks, [text.decode() for text in signatures])

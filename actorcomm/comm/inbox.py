@@ -3,9 +3,8 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from actorcomm.arrays.dtypes import Array
 from actorcomm.protocol.messages import Member
 
 # Past either, no more is read from that sender, whose sends then wait.
@@ -18,8 +17,8 @@ class Message(NamedTuple):
     sender: Member
     era: int  # the view of the sender's last sync
     address: Hashable  # its group and its tag
-    outline: bytes
-    data: Array
+    nbytes: int
+    read: Callable[[], Any]
 
 
 class Inbox:
@@ -37,8 +36,8 @@ class Inbox:
         few = self._counts[rank] < MAX_MESSAGES_PER_SENDER
         return few and self._nbytes[rank] < MAX_BYTES_PER_SENDER
 
-    def add(self, sender: Member, era: int, address: Hashable, outline: bytes, data: Array) -> None:
-        message = Message(next(self._serials), sender, era, address, outline, data)
+    def add(self, sender: Member, era: int, address: Hashable, nbytes: int, read: Callable[[], Any]) -> None:
+        message = Message(next(self._serials), sender, era, address, nbytes, read)
         self._pile(message).append(message)
 
     def put_back(self, message: Message) -> None:
@@ -73,4 +72,4 @@ class Inbox:
 
     def _count(self, message: Message, sign: int) -> None:
         self._counts[message.sender.rank] += sign
-        self._nbytes[message.sender.rank] += sign * (len(message.outline) + message.data.nbytes)
+        self._nbytes[message.sender.rank] += sign * message.nbytes

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from actorcomm.arrays import values
+from actorcomm.arrays import sides, values
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.values import ALIGN_BYTES, NO_DATA, Packed, Reader
 from actorcomm.comm import exchanges
@@ -31,9 +31,11 @@ _NOTHING = Reader(0, False, None, lambda data, start: None)
 class Recipe(NamedTuple):
     pattern: Pattern
     finish: Callable[..., Any]  # takes the target, after the source if that is not copied to it
+    on_gpu: bool
 
     def move(self, party: Party, sources: Sequence[Array]) -> Move:
-        target = party.pool.empty((self.pattern.nbytes,), NO_DATA.dtype)
+        form = (self.pattern.nbytes,), NO_DATA.dtype
+        target = sides.empty(*form, True) if self.on_gpu else party.pool.empty(*form)
         finish = self.finish if self.pattern.keeps_own else partial(self.finish, sources[0])
         return Move(self.pattern, target, sources, finish)
 
@@ -71,7 +73,8 @@ def offer(
         )
 
     if (guess := party.guesses.get((signature, note))) is None:
-        return exchanges.planned(party, signature, header_of(signature, note, b"?"), None, plan)
+        header = header_of(signature, note, b"?")
+        return exchanges.planned(party, signature, header, None, plan, sources)
     return exchanges.planned(party, signature, guess[0], guess[1].move(party, sources), plan)
 
 
@@ -102,14 +105,15 @@ def spreading(party: Party, readers: Sequence[Reader], algorithm: str, only: int
     )
 
     blocks = [(reader.read, at) for reader, at in zip(readers, pattern.starts, strict=True)]
+    on_gpu = any(reader.goes_to_gpu for reader in readers)
     if copies:
-        return Recipe(pattern, _reading(blocks, only))
+        return Recipe(pattern, _reading(blocks, only), on_gpu)
 
     def finish(own: Array, target: Array) -> Any:
         blocks_here = [*blocks[:me], (lambda *_: readers[me].read(own, 0), 0), *blocks[me + 1 :]]
         return _reading(blocks_here, only)(target)
 
-    return Recipe(pattern, finish)
+    return Recipe(pattern, finish, on_gpu)
 
 
 def _reading(blocks: Sequence[tuple[Callable[..., Any], int]], only: int | None) -> Finish:
@@ -149,4 +153,4 @@ def _dealing(only: int | None, party: Party, outlines: Sequence[bytes]) -> Recip
         longest=max(reader.nbytes for reader in known.values()),
     )
     blocks = [(reader.read, at) for reader, at in zip(readers, pattern.starts, strict=True)]
-    return Recipe(pattern, _reading(blocks, only))
+    return Recipe(pattern, _reading(blocks, only), any(each.goes_to_gpu for each in readers))

@@ -8,16 +8,19 @@ import asyncio
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import msgpack
 
-from actorcomm.arrays import values
+from actorcomm.arrays import sides, values
+from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.layout import as_bytes
 from actorcomm.cluster.heartbeat import Wait
+from actorcomm.comm.freight import ChannelOf, Freight, copy_for_oneself
 from actorcomm.comm.inbox import Inbox, Message
 from actorcomm.comm.operation import Operation, Receipt
 from actorcomm.comm.procedure import Needs
@@ -40,6 +43,8 @@ class _Request:
     peer: int | None
     epoch: int
     packed: values.Packed | None = None  # of a send
+    marks: Sequence[Any] = ()  # where the caller's streams stood
+    own_copy: Callable[[], Any] | None = None  # of a send of GPU arrays to oneself
     is_started: bool = False
     sent_to: Member | None = None
     patient: bool = True  # about a confirmation from a rank that has left
@@ -55,6 +60,7 @@ class Post:
         standing: Standing,
         wiring: Wiring,
         open_courier: Callable[[Mailroom], Courier | None],
+        freight_channel: ChannelOf,
         op_timeout: float,
     ) -> None:
         self._standing, self._wiring, self._op_timeout = standing, wiring, op_timeout
@@ -69,13 +75,16 @@ class Post:
         self._is_held_up = False
         self._moved: dict[int, int] = {}  # by peer, when last observed
         self._closed: ActorcommError | None = None
+        self._freight = Freight(standing, freight_channel, partial(wiring.wake_communicator, self))
         self._courier = open_courier(self)
 
     # In the caller's thread.
 
     def send(self, group: Group, packed: values.Packed, to: int, tag: int | str) -> Operation[None]:
+        is_own = to == self._standing.member.rank and sides.on_gpu(packed.data)
+        own_copy = copy_for_oneself(packed) if is_own else None
         operation: Operation[None] = Operation(f"send(to={to}, tag={tag!r})")
-        self._submit(operation, group, tag, to, packed)
+        self._submit(operation, group, tag, to, packed, own_copy)
         return operation
 
     def recv(self, group: Group, source: int | None, tag: int | str) -> Receipt[Any]:
@@ -99,13 +108,14 @@ class Post:
         tag: int | str,
         peer: int | None,
         packed: values.Packed | None,
+        own_copy: Callable[[], Any] | None = None,
     ) -> _Request:
         if len(self._requests) >= MAX_PENDING:
             operation._seen = True
             raise InvalidArgument(f"{MAX_PENDING} sends and receives are pending; wait for some")
         serial, epoch = next(self._serials), self._standing.syncs_queued
         request = self._requests[serial] = _Request(
-            serial, operation, group, tag, peer, epoch, packed
+            serial, operation, group, tag, peer, epoch, packed, this_rank.mark_callers(), own_copy
         )
         self._run_on_loop(partial(self._start, request))
         if self._closed is not None:
@@ -126,13 +136,23 @@ class Post:
             self.fail(error)
 
     def has_room(self, sender: Member) -> bool:
-        return self._inbox.has_room(sender.rank)
+        """Nothing is read from a sender while its freight is on the way, so none overtakes that."""
+        return self._inbox.has_room(sender.rank) and not self._freight.is_due_from(sender)
 
     def deliver(self, sender: Member, letter: Letter) -> None:
-        era, group, tag, outline = msgpack.unpackb(letter.envelope, use_list=False)
+        era, group, tag, outline, is_freight = msgpack.unpackb(letter.envelope, use_list=False)
+        accept = partial(self._accept, sender, era, (group, tag))
+        if is_freight:
+            self._freight.expect(sender, era, outline, accept)
+        else:
+            accept(len(outline) + letter.data.nbytes, partial(_read, outline, letter.data))
+
+    def _accept(
+        self, sender: Member, era: int, address: Hashable, nbytes: int, read: Callable[[], Any]
+    ) -> None:
         if era >= self._standing.mended_view and sender not in self._gone:
-            self._inbox.add(sender, era, (group, tag), outline, letter.data)
-            self._hand_out((group, tag))
+            self._inbox.add(sender, era, address, nbytes, read)
+            self._hand_out(address)
 
     def fail(self, error: BaseException) -> None:
         self._wiring.give_up(error)
@@ -167,6 +187,9 @@ class Post:
         if not standing.is_running or standing.view is None:
             self._is_held_up = True
             return
+        # First, since its sender may have left by now.
+        if self._closed is None and self._freight.advance() and self._courier is not None:
+            self._courier.resume()
         if not self._is_current:
             self._known, self._is_held_up = (standing.view.number, standing.synced_view), True
             self._catch_up()
@@ -227,7 +250,6 @@ class Post:
 
     def _try_send(self, request: _Request) -> Verdict:
         assert request.peer is not None
-        assert request.packed is not None
         to, node = self._present.get(request.peer, (None, 0))
         if to is None or request.sent_to not in (None, to):  # A replacement has not got it.
             if request.sent_to and request.patient and self._standing.causes[request.peer] == LEFT:
@@ -238,18 +260,36 @@ class Post:
                 return "run"
             return self._without([request.peer], request)
         if request.sent_to is None:
-            request.sent_to, (outline, data) = to, request.packed
-            envelope = msgpack.packb(
-                [self._standing.synced_view, request.group, request.tag, outline]
-            )
-            if to == self._standing.member or self._courier is None:
-                self.deliver(to, Letter(envelope, as_bytes(data).copy()))
-                self._sent(request, 0)
-            else:
-                arrived = partial(self._sent, request, data.nbytes)
-                route = Route(self._present[self._standing.member.rank][1], node)
-                self._courier.send(to, route, Letter(envelope, data), arrived)
+            request.sent_to = to
+            self._dispatch(request, to, node)
         return "run"
+
+    def _dispatch(self, request: _Request, to: Member, node: int) -> None:
+        assert request.packed is not None
+        me, era, (outline, data) = self._standing.member, self._standing.synced_view, request.packed
+        if to == me or self._courier is None:
+            read = request.own_copy or partial(_read, outline, as_bytes(data).copy())
+            self._accept(me, era, (request.group, request.tag), len(outline) + data.nbytes, read)
+            self._sent(request, 0)
+            return
+        carries_all = self._wiring.fabrics.current.carries_all
+        is_freight = sides.on_gpu(data) or (carries_all and data.nbytes > 0)
+        envelope = msgpack.packb([era, request.group, request.tag, outline, is_freight])
+        route = Route(self._present[me.rank][1], node)
+        if is_freight:
+            self._courier.send(to, route, Letter(envelope, values.NO_DATA), lambda: None)
+            shipped = partial(self._shipped, request)
+            self._freight.ship(to.rank, era, data, request.marks, shipped)
+        else:
+            arrived = partial(self._sent, request, data.nbytes)
+            self._courier.send(to, route, Letter(envelope, data), arrived)
+
+    def _shipped(self, request: _Request, shipment: Operation[None]) -> None:
+        if isinstance(error := shipment._error, Exception):
+            self._end(request, error=error)
+        else:
+            request.operation.algorithm = shipment.algorithm
+            self._sent(request, shipment.bytes_sent)
 
     def _try_receipt(self, request: _Request) -> Verdict:
         address = (request.group, request.tag)
@@ -294,7 +334,7 @@ class Post:
         assert isinstance(operation, Receipt)
         operation.source, operation.contributors = message.sender.rank, (message.sender.rank,)
         request.taken = message
-        self._end(request, values.reader(message.outline).read(message.data, 0))
+        self._end(request, message.read())
         if was_full and self._courier is not None:
             self._courier.resume()
         return True
@@ -334,3 +374,7 @@ class Post:
                 del self._receipts[address]
         request.packed = None
         request.operation._finish(value, error)
+
+
+def _read(outline: bytes, data: Array) -> Any:
+    return values.reader(outline).read(data, 0)

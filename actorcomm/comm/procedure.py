@@ -15,7 +15,8 @@ from actorcomm.comm.operation import Operation
 from actorcomm.protocol.messages import View
 from actorcomm.schedules.pattern import Pattern
 from actorcomm.schedules.planner import Planner
-from actorcomm.transports.base import Exchange
+from actorcomm.transports.base import Exchange, Move
+from actorcomm.transports.fabric import Fabric
 
 
 @dataclass(slots=True, eq=False)
@@ -27,16 +28,29 @@ class Party:
     place: int
     planner: Planner
     pool: BufferPool
+    fabric: Fabric
     is_local: bool = False  # whether all share one memory
     guesses: dict[tuple[str, bytes], Any] = field(default_factory=dict)  # see `offers`
     shortcuts: dict[Hashable, "Shortcut"] = field(default_factory=dict)
     last_seconds: tuple[float, float] = (0.0, 0.0)  # this member's, and the slowest one's
+    is_in_library: bool = False  # whether this member waits for one, between two exchanges
 
 
 class Admission(NamedTuple):
     """Asks the node for a view with the newcomers at this door. It is never answered."""
 
     door: str
+
+
+class Interruption:
+    """A halt has come between two exchanges. It is never answered."""
+
+
+class Detour(NamedTuple):
+    """The value of an exchange that was only a greeting. The move has yet to be made."""
+
+    signature: str
+    plan: Callable[[], Move]
 
 
 class Raised(NamedTuple):
@@ -48,7 +62,8 @@ class Raised(NamedTuple):
     error: Exception
 
 
-Steps = Generator[Exchange | Admission, Any, Any]
+Request = Exchange | Admission | Interruption
+Steps = Generator[Request, Any, Any]
 Procedure = Callable[[Party], Steps]
 Finish = Callable[[Array], Any]
 Needs = Sequence[int] | None  # the ranks without which an operation has no meaning; None for all
@@ -109,7 +124,8 @@ class Pending:
     is_sync: bool = False
     summand: Summand | None = None  # if it is a plain all-reduce, which may be fused with others
     epoch: int = 0  # how many syncs this rank had queued before it
+    marks: Sequence[Any] = ()  # where the caller's streams stood, on a rank that uses its GPU
     steps: Steps | None = None
-    request: Exchange | Admission | None = None
+    request: Request | None = None
     bytes_sent: int = 0
     algorithm: str = ""

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from actorcomm.arrays import sides
 from actorcomm.arrays._native import address
 from actorcomm.arrays.dtypes import OPS, Array, DType, kernel_for, result_dtype
-from actorcomm.arrays.layout import as_array, check_out, dense, kind_of
+from actorcomm.arrays.layout import as_array, check_out, kind_of
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import exchanges
 from actorcomm.comm.channel import Channel
@@ -54,8 +55,10 @@ def all_reduce(
         require_names(op, algorithm, Kind.ALL_REDUCE)
     reduction = reduction_of(op, source.dtype, source.shape, algorithm)
     dtype, given = reduction.dtype, source
+    if type(source) is not np.ndarray:
+        return channel.start(_all_reduce_on_gpu(reduction, x, source, out, strict))
     if source.dtype is not dtype or not source.flags.carray:
-        source = dense(source, dtype)
+        source = sides.convert(source, dtype)
     elif out is source:
         return channel.all_reduce(reduction, source, source, None, strict)
     if out is None:
@@ -65,7 +68,7 @@ def all_reduce(
     target, finish = out, None
     is_plain = type(out) is np.ndarray and out.dtype is dtype and out.flags.carray
     if not is_plain or out.shape != reduction.shape:
-        target, finish = check_out(out, reduction.shape, dtype), lambda _: out
+        target, finish = check_out(out, given, dtype), lambda _: out
         if not (target.flags.carray and target.dtype == dtype):
             # A dense copy of the input is ours, so it can take the result on its way to `out`.
             scratch = None if np.may_share_memory(source, given) else source
@@ -78,8 +81,23 @@ def all_reduce(
     return channel.all_reduce(reduction, source, target, finish, strict)
 
 
+def _all_reduce_on_gpu(
+    reduction: Reduction, x: object, given: Array, out: object, strict: bool
+) -> Task:
+    """Always out of place, since an abort leaves garbage in the target."""
+    signature, dtype = reduction.signature, reduction.dtype
+    finish = kind_of(x) if out is None else partial(_fill, out, check_out(out, given, dtype))
+    source = sides.convert(given, dtype)
+
+    def begin(party: Party) -> Exchange:
+        target = sides.empty(source.shape, dtype, True)
+        return exchanges.fixed(party, signature, Move(reduction.pattern, target, (source,), finish))
+
+    return Task(signature, begin, None if strict else ())
+
+
 def _fill(out: object, view: Array, result: Array) -> object:
-    np.copyto(view, result)
+    sides.copy(view, result)
     return out
 
 
@@ -88,8 +106,8 @@ def _prepared(name: str, x: Any, op: str, algorithm: str, more: str = "") -> tup
     if type(op) is not str or type(algorithm) is not str:
         require_names(op, algorithm, Kind.REDUCE_SCATTER)
     signature, dtype = _signed(name, op, source.dtype, source.shape, algorithm, more)
-    is_ready = source.dtype is dtype and source.flags.carray
-    return signature, source if is_ready else dense(source, dtype)
+    is_ready = type(source) is np.ndarray and source.dtype is dtype and source.flags.carray
+    return signature, source if is_ready else sides.convert(source, dtype)
 
 
 def reduce(x: Any, root: object, op: str, algorithm: str, members: tuple[int, ...]) -> Task:
@@ -102,9 +120,8 @@ def reduce(x: Any, root: object, op: str, algorithm: str, members: tuple[int, ..
         counts = tuple([source.nbytes * (rank == taker) for rank in party.ranks])
         pattern = pattern_of(Kind.REDUCE_SCATTER, counts, source.dtype, op, algorithm)
         if party.ranks[party.place] == taker:
-            move = Move(
-                pattern, party.pool.empty(source.shape, source.dtype), (source,), kind_of(x)
-            )
+            target = party.pool.empty_beside(source, source.shape, source.dtype)
+            move = Move(pattern, target, (source,), kind_of(x))
         else:
             move = Move(pattern, NO_DATA, (source,), lambda _: None)
         return exchanges.fixed(party, signature, move)
@@ -120,8 +137,8 @@ def reduce_scatter(x: Any, op: str, algorithm: str) -> Task:
     def begin(party: Party) -> Exchange:
         size, dtype = len(party.ranks), source.dtype
         pattern, shapes = row_shares(source.shape, dtype, op, algorithm, size)
-        move = Move(pattern, party.pool.empty(shapes[party.place], dtype), (source,), finish)
-        return exchanges.fixed(party, signature, move)
+        target = party.pool.empty_beside(source, shapes[party.place], dtype)
+        return exchanges.fixed(party, signature, Move(pattern, target, (source,), finish))
 
     return Task(signature, begin, None)
 

@@ -13,9 +13,11 @@ from itertools import islice
 from typing import Any
 
 from actorcomm.actors.platform import this_thread
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.heartbeat import Wait
 from actorcomm.comm import exchanges, fusion
+from actorcomm.comm.detour import with_detours
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import (
     Admission,
@@ -32,7 +34,8 @@ from actorcomm.protocol.messages import JOB, Group, Progress, View
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.schedules.planner import Planner
 from actorcomm.transports.assembly import Seating
-from actorcomm.transports.base import Outcome, Transport
+from actorcomm.transports.base import Exchange, Outcome, Transport
+from actorcomm.transports.fabric import Fabrics
 
 MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is done.
 FIRST_FUSION_LIMIT = 32  # It grows with success, since looking at the queue takes time too.
@@ -46,6 +49,7 @@ class Wiring:
     wake_communicator: Callable[[object], None]  # with the channel or post that has work, or None
     tell_node: Callable[[messages.ToNode], None]
     give_up: Callable[[BaseException], None]
+    fabrics: Fabrics
 
 
 class Sequencer:
@@ -63,6 +67,7 @@ class Sequencer:
         self._reported = False
         self._closed: ActorcommError | None = None
         self._fusion_limit = FIRST_FUSION_LIMIT
+        self._name = exchanges.digest(repr(group).encode()).hex()
 
     # In the caller's thread.
 
@@ -87,8 +92,12 @@ class Sequencer:
         self._is_direct, self._closed = False, error
 
     def _adopt(self, pending: Pending, first: bool = True) -> Operation[Any]:
+        pending.epoch, pending.marks = self.standing.syncs_queued, this_rank.mark_callers()
+        return self.enqueue(pending, first)
+
+    def enqueue(self, pending: Pending, first: bool = False) -> Operation[Any]:
+        """From any thread, with its epoch and its marks already set."""
         standing = self.standing
-        pending.epoch = standing.syncs_queued
         try:
             standing.syncs_queued += pending.is_sync  # First: Ctrl-C strikes as a call returns.
             self._queue.appendleft(pending) if first else self._queue.append(pending)
@@ -115,6 +124,8 @@ class Sequencer:
         if transport is None or party is None:
             return None
         absent = tuple(party.ranks[place] for place in transport.absent())
+        if party.is_in_library:  # It does not say whom it waits for.
+            absent = tuple(rank for rank in party.ranks if rank != party.ranks[party.place])
         if not absent and not transport.in_progress:
             return None
         number = self._progress().committed
@@ -166,6 +177,8 @@ class Sequencer:
         """A failure here is this rank's alone. It must leave, or its peers would wait for it."""
         with self._driver:
             try:
+                if this_rank.gpu is not None:
+                    this_rank.gpu.enter()
                 yield
             except BaseException as error:
                 self._give_up(error)
@@ -182,9 +195,9 @@ class Sequencer:
         node_of = view.node_by_rank
         ranks = tuple(rank for rank in group.ranks or view.ranks if rank in node_of)
         nodes, place = tuple(node_of[rank] for rank in ranks), ranks.index(standing.member.rank)
-        name = f"{exchanges.digest(repr(group).encode()).hex()}+{self._released}"
+        name = f"{self._name}+{self._released}"
         planner, neighbours = Planner(nodes, self._history), [*node_of.values()].count(nodes[place])
-        self._party = Party(view, ranks, place, planner, self.pool)
+        self._party = Party(view, ranks, place, planner, self.pool, self.wiring.fabrics.current)
         self._transport = self.wiring.open_transport(
             Seating(view.number, name, place, ranks, nodes, neighbours, planner, self.pool)
         )
@@ -200,7 +213,7 @@ class Sequencer:
         else:
             is_plain = not standing.lost or (standing.shrink and not standing.broken)
         is_ready = transport is not None and transport.is_local and not self._reported
-        self._is_direct = is_plain and is_ready
+        self._is_direct = is_plain and is_ready and not self.wiring.fabrics.current.carries_all
 
     def _step(self) -> bool:
         """Take the oldest operation one exchange further. False if there is nothing to do now."""
@@ -210,9 +223,9 @@ class Sequencer:
             return self._head() is not head
         assert self._party is not None
         assert self._transport is not None
-        assert head.request is not None
         if isinstance(head.request, Admission):
             self.wiring.tell_node(messages.Admit(self._party.view.number, head.request.door))
+        if not isinstance(head.request, Exchange):
             return False
         outcome = self._transport.complete(head.request)
         if outcome is not None:
@@ -240,7 +253,8 @@ class Sequencer:
         if self._party is None:
             return False
         head.bytes_sent, head.algorithm = 0, ""
-        head.steps = head.procedure(self._party) if is_under_way else self._steps(head, self._party)
+        steps = head.procedure(self._party) if is_under_way else self._steps(head, self._party)
+        head.steps = with_detours(steps, head, self._party, self._name)
         head.request = next(head.steps)
         return True
 

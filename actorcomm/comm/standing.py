@@ -71,6 +71,11 @@ class Standing:
             is_awaited, self._sync_is_awaited = self._sync_is_awaited, False
         return is_awaited
 
+    def epoch_of(self, era: int) -> int:
+        """For an operation that a message from after that sync needs, and that no caller started."""
+        with self._lock:
+            return -1 if era < self.mended_view else max(self._syncs_ended, self._mended[0])
+
     def note_use(self) -> None:
         self.last_used_view = 0 if self.view is None else self.view.number
 

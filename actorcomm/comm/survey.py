@@ -57,6 +57,6 @@ def _swap(
         Kind.ALL_TO_ALL, counts, algorithm="linear", sends=counts, longest=nbytes, repeats=repeats
     )
     source, target = np.ones((2, pattern.nbytes), np.uint8)
-    yield exchanges.fixed(party, SIGNATURE, Move(pattern, target, [source] * len(counts)))
+    yield exchanges.direct(party, SIGNATURE, Move(pattern, target, [source] * len(counts)))
     own_s, slowest_s = party.last_seconds
     return max(own_s, 1e-9), slowest_s

@@ -179,6 +179,10 @@ class Job:
                 return self._replace()
             case messages.Stalled():
                 return self._stalled(member, session, message)
+            case messages.Note():
+                return session.membership.pass_on(message)
+            case messages.Wedged():
+                return self._wedged(member, session.membership, message)
             case messages.Leave():
                 return self._leave(member, process, message)
         return []
@@ -305,6 +309,13 @@ class Job:
             )
             actions.insert(0, Say(notice))
         return actions
+
+    def _wedged(self, member: Member, membership: Membership, news: messages.Wedged) -> list[Action]:
+        """One at a time: ranks wedge together, and the others may come free once it is gone."""
+        is_current = (news.view, news.is_halted) == (membership.view.number, membership.is_changing)
+        if not is_current or any(each.condemned_for for each in self._processes.values()):
+            return []
+        return self.condemn(member, f"was removed because {news.cause}")
 
     def _stalled(self, waiter: Member, session: _Session, stall: messages.Stalled) -> list[Action]:
         membership = session.membership

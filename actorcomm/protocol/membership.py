@@ -15,6 +15,7 @@ from actorcomm.protocol.messages import (
     Halt,
     Install,
     Member,
+    Note,
     Progress,
     View,
     Waiting,
@@ -132,6 +133,11 @@ class Membership:
         change, actions = self._begin_change()
         change.breaks = self._has_broken = True
         return actions
+
+    def pass_on(self, note: Note) -> list[Action]:
+        if note.view != self.view.number or self._change is not None:
+            return []
+        return [Send(member, note) for member in self._reachable() if member.rank in note.ranks]
 
     def report(self, member: Member, view: int, progress: Sequence[Progress]) -> list[Action]:
         if self._change is None or view != self.view.number:

@@ -43,6 +43,7 @@ class Group(NamedTuple):
 
 JOB = Group((), 0)  # all members, whoever they are
 POST = Group((), 1)  # sends and receives
+FREIGHT = -1  # the number of the group in which a sender's data follows its envelope to a receiver
 
 
 class Progress(NamedTuple):
@@ -121,6 +122,23 @@ class Stalled(Message, frozen=True):
     overdue: bool
 
 
+class Note(Message, frozen=True):
+    """What the node passes on to these ranks, so that they can set a library up: NCCL's id."""
+
+    view: int
+    ranks: tuple[int, ...]
+    key: str
+    value: bytes
+
+
+class Wedged(Message, frozen=True):
+    """A library has a thread of this process, and will not give it back."""
+
+    view: int
+    is_halted: bool
+    cause: str
+
+
 class Leave(Message, frozen=True):
     view: int
     progress: tuple[Progress, ...]
@@ -163,6 +181,6 @@ class Farewell(Message, frozen=True):
     """The others have stopped reading this rank's buffers."""
 
 
-ToNode = Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Leave
-News = Halt | Install | Waiting | NoHolder
+ToNode = Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
+News = Halt | Install | Waiting | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | News

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from actorcomm.actors import Supervisor
 from actorcomm.arrays import values
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import NAMES, Array, by_name, name_of, native
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import bundles, collectives, exchanges, reductions
@@ -21,6 +22,7 @@ from actorcomm.comm.sync import Custody, check_shard
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.reduction import CompressedReducer
 from actorcomm.errors import InvalidArgument, require_count
+from actorcomm.rank.stats import Stats, read_stats
 from actorcomm.rank.tree import RankTree
 from actorcomm.transports.memory import shared_empty
 
@@ -79,6 +81,11 @@ class Communicator:
     def joined_late(self) -> bool:
         """Whether this process is a replacement, whose first operation must be `sync`."""
         return self._tree.welcome.late
+
+    @property
+    def device(self) -> str:
+        """Where this rank computes: "cpu", or "cuda:N" with N counted as CuPy and torch count."""
+        return this_rank.activate()
 
     @property
     def tree(self) -> Supervisor:
@@ -243,6 +250,10 @@ class Communicator:
             raise InvalidArgument(f"dtype must be a numpy dtype; {error}") from None
         name_of(resolved)
         return shared_empty(checked, resolved)
+
+    def stats(self) -> Stats:
+        """What this process has measured so far."""
+        return read_stats()
 
     def _start_on(
         self, arrays: Any, prepare: Callable[..., Task], *arguments: Any

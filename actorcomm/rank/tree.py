@@ -25,6 +25,8 @@ from actorcomm.errors import Disconnected, describe_reason
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
 from actorcomm.rank.venue import Venue
+from actorcomm.transports.fabric import Fabrics
+from actorcomm.transports.library import LibraryChoice
 
 # A restart costs no result, so only a loop of crashes is worth giving up for.
 MAX_RESTARTS_PER_SECOND = 1000
@@ -50,6 +52,7 @@ class RankTree:
 
     def __init__(self, venue: Venue, settings: Settings) -> None:
         self._venue, self._settings = venue, settings
+        self._library = LibraryChoice(settings.terms.transport, venue.open_library)
         self._communicator: Ref[Any] | None = None
         self._leaving = asyncio.Event()
         self._cause: BaseException | None = None
@@ -144,7 +147,8 @@ class RankTree:
 
         terms, session, members = self._settings.terms, self.welcome.session, self.welcome.members
         open_transport = partial(self._venue.open_transport, session, terms.transport)
-        wiring = Wiring(open_transport, self._wake_communicator, tell_node, self.leave)
+        fabrics = Fabrics(self._library, tell_node)
+        wiring = Wiring(open_transport, self._wake_communicator, tell_node, self.leave, fabrics)
         standing = Standing(uplink.member, members, terms.on_failure == "shrink", tell_node)
         open_courier = partial(self._venue.open_courier, session, terms.transport)
         self.engine = engine = Engine(standing, wiring, open_courier, self._settings.op_timeout)

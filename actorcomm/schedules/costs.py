@@ -42,7 +42,7 @@ class Cost(NamedTuple):
 
 @lru_cache(256)
 def cost(kind: Kind, algorithm: str, root: int | None, network: Network) -> Cost:
-    costs = [_phase_cost(phase, network) for phase in phases(kind, algorithm, root, network)]
+    costs = [phase_cost(phase, network) for phase in phases(kind, algorithm, root, network)]
     return Cost(*map(math.fsum, zip(Cost(0, 0, 0), *costs, strict=True)))
 
 
@@ -112,7 +112,7 @@ def _butterfly(layout: topology.Layout) -> Phase:
     return Phase(hops, edges)
 
 
-def _phase_cost(phase: Phase, network: Network) -> Cost:
+def phase_cost(phase: Phase, network: Network) -> Cost:
     if not phase.edges:
         return Cost(0, 0, 0)
     # The load on each link, and on each way into and out of a node or, within one, a member.

@@ -51,3 +51,21 @@ class Pattern:
         is_rooted = self.kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
         is_rooted &= sum(self.counts) == self.longest
         self.root = self.counts.index(self.longest) if is_rooted else None
+
+    def given_by(self, place: int) -> int:
+        """The bytes that this member lays out for the others, if there are any."""
+        match self.kind:
+            case Kind.ALL_REDUCE:
+                return self.nbytes
+            case Kind.REDUCE_SCATTER:
+                return self.nbytes - self.counts[place]
+            case Kind.ALL_GATHER:
+                return self.counts[place]
+            case Kind.ALL_TO_ALL:
+                return sum(self.sends) - self.sends[place]
+
+
+def even_shares(nbytes: int, itemsize: int, count: int) -> tuple[int, ...]:
+    """In bytes of whole elements, the longer ones first."""
+    each, extra = divmod(nbytes // itemsize, count)
+    return tuple((each + (place < extra)) * itemsize for place in range(count))

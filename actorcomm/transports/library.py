@@ -4,11 +4,15 @@ A library only moves bytes. Headers, the commit and the view change stay with ou
 a library never sees calls that differ, and what it has written counts only after a closing barrier.
 """
 
+import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from actorcomm.arrays.dtypes import Array, DType
+from actorcomm.errors import Unavailable
+
+log = logging.getLogger("actorcomm")
 
 
 class Halted(Exception):
@@ -89,3 +93,29 @@ class Library(Protocol):
 
     def open(self, meeting: Meeting) -> Clique:
         """All members call it at once. If one dies it may raise anything, or never return."""
+
+
+class LibraryChoice:
+    """What `transport=` asks for. A named library is loaded at once, and auto's when it is needed."""
+
+    def __init__(self, transport: str, load: Callable[[str], Library | None]) -> None:
+        self.transport, self._load = transport, load
+        self._loaded: Library | Unavailable | None = None if transport == "auto" else load(transport)
+        self._is_loaded = transport != "auto"
+        # Whether arrays on the host go through it too.
+        self.carries_all = self._loaded is not None and transport != "nccl"
+        self._said: set[str] = set()
+
+    def say_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            log.warning("%s", notice)
+
+    def get(self) -> Library | Unavailable | None:
+        if not self._is_loaded:
+            try:
+                self._loaded = self._load(self.transport)
+            except Unavailable as error:
+                self._loaded = error
+            self._is_loaded = True
+        return self._loaded

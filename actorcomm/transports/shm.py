@@ -85,16 +85,4 @@ class HostStages:
         return schedules.body(self._seat, pattern, kernel_for(pattern.op, pattern.dtype), shared)
 
     def _sent(self, pattern: Pattern) -> int:
-        """What this member lays out for others to read."""
-        me = self._seat.index
-        if self._seat.size == 1:
-            return 0
-        match pattern.kind:
-            case Kind.ALL_REDUCE:
-                return pattern.nbytes
-            case Kind.REDUCE_SCATTER:
-                return pattern.nbytes - pattern.counts[me]
-            case Kind.ALL_GATHER:
-                return pattern.counts[me]
-            case Kind.ALL_TO_ALL:
-                return sum(pattern.sends) - pattern.sends[me]
+        return 0 if self._seat.size == 1 else pattern.given_by(self._seat.index)
