@@ -4,6 +4,8 @@ import os
 import pytest
 
 from tests import namespaces
+from tests.doubles import environment
+from tests.gpu import real
 from tests.jobs import Launcher
 
 
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--kill-seed", type=int, default=0, help="its seed")
     parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
     parser.addoption("--huge", action="store_true", help="move arrays of more than 2 GiB")
+    parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +28,16 @@ def private_config(tmp_path_factory, monkeypatch):
 def jobs(tmp_path):
     with Launcher(tmp_path) as launcher:
         yield launcher
+
+
+@pytest.fixture
+def gpus(request, tmp_path):
+    """`gpus(n)` is the environment in which ranks find that many GPUs, or share the real ones."""
+    if request.config.getoption("gpu"):
+        yield real.environment
+        return
+    yield lambda count: environment.gpus(count, tmp_path / "gpus")
+    assert not environment.misuses(tmp_path / "gpus")
 
 
 @pytest.fixture

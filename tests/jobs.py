@@ -175,7 +175,15 @@ class Launcher:
         return self._new_job(["-m", "tests.jobs", json.dumps(call)])
 
     def start(
-        self, function, ranks, *arguments, restarts=3, flags=(), hosts=None, environment=None, **options
+        self,
+        function,
+        ranks,
+        *arguments,
+        restarts=3,
+        flags=(),
+        hosts=None,
+        environment=None,
+        **options,
     ):
         """`ranks` is a count, or a list with one for each node, in the order of their numbers.
 

@@ -73,7 +73,7 @@ class Assignment:
             self.activate()
 
     def activate(self) -> str:
-        """Make the device this thread's current one in the libraries that are loaded, and name it."""
+        """Make the device current in this thread, for the libraries that are loaded. Name it."""
         _make_current(name := self.name)
         return name
 

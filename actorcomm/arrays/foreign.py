@@ -43,8 +43,8 @@ def view(value: Any, what: str) -> Array | None:
         raise
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgument(
-            f"{what} is a {type(value).__name__} that numpy and CuPy cannot view ({error}). It must "
-            "be dense, on the host or a CUDA GPU, and of a bool, integer, float or complex type."
+            f"{what} is a {type(value).__name__} that numpy and CuPy cannot view ({error}). "
+            "It must be dense, on the host or a GPU, and of a bool, integer, float or complex type."
         ) from None
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from actorcomm.arrays import _native, sides
 from actorcomm.arrays.dtypes import NAMES, OPS, Array, DType, kernel_for, name_of, result_dtype
 from actorcomm.arrays.launch import C_FLOATS, REAL_VARIANTS, Kernel
-from actorcomm.arrays.layout import as_bytes
 
 # A sum of squares has up to this many rows of running totals: enough to keep a GPU busy.
 _LANE_ROWS = _LANES_IN_ROW = 256
@@ -42,7 +41,7 @@ def combine(target: Array, rows: Array, op: str) -> None:
         arguments = (target, rows, np.int32(count), length, np.int32(OPS.index(op)))
         _COMBINE.launch(name_of(dtype), length, *arguments)
     else:
-        _native.combine(kernel, as_bytes(target), as_bytes(rows), count)
+        _native.combine(kernel, sides.flat_bytes(target), sides.flat_bytes(rows), count)
 
 
 def divide(array: Array, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Checks the caller's arrays, and gives the kernels the dense form that they need."""
+"""Checks the caller's arrays, and says what kind of thing a result is to be."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,10 +36,6 @@ def kind_of(x: object, scalars: bool = True) -> Callable[[Array], Any] | None:
 
 def _numpy_scalar(result: Array) -> Any:
     return result[()]
-
-
-def as_bytes(dense_array: Array) -> Array:
-    return dense_array.reshape(-1).view(np.uint8)
 
 
 def _is_masked(array: Array) -> bool:

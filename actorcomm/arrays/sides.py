@@ -29,11 +29,11 @@ def view(dense: Array, start: int, shape: tuple[int, ...], dtype: DType) -> Arra
     """Another array in the same memory, from that byte on."""
     if on_gpu(dense):
         return this_rank.require().view(dense, start, shape, dtype)
-    return np.ndarray(shape, dtype, dense.reshape(-1).view(np.uint8), start)
+    return np.ndarray(shape, dtype, flat_bytes(dense), start)
 
 
 def flat_bytes(dense: Array) -> Array:
-    return view(dense, 0, (dense.nbytes,), BYTE)
+    return view(dense, 0, (dense.nbytes,), BYTE) if on_gpu(dense) else dense.reshape(-1).view(BYTE)
 
 
 def is_dense(array: Any, dtype: DType) -> bool:

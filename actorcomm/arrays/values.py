@@ -17,13 +17,15 @@ import numpy as np
 from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import BYTE, Array, DType, by_name, name_of, native
-from actorcomm.arrays.layout import as_array, as_bytes
+from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
 
 MAX_DEPTH = 100
 ALIGN_BYTES = 64
 NO_DATA: Array = np.empty(0, np.uint8)
-_LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR, _GPU_ARRAY, _GPU_TENSOR = range(10)
+_LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR, _GPU_ARRAY, _GPU_TENSOR = range(
+    10
+)
 _ON_GPU = {_ARRAY: _GPU_ARRAY, _TENSOR: _GPU_TENSOR}
 
 
@@ -45,7 +47,7 @@ def pack(value: object, what: str) -> Packed:
     joined = sides.zeros((writer.nbytes,), BYTE, writer.on_gpu)
     for at, array in writer.arrays:
         if sides.on_gpu(array) != writer.on_gpu:  # As bytes, since a GPU lacks some types.
-            array = as_bytes(sides.convert(array))
+            array = sides.flat_bytes(sides.convert(array))
         sides.copy(sides.view(joined, at, array.shape, native(array.dtype)), array)
     return Packed(outline, joined)
 

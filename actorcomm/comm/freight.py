@@ -53,7 +53,9 @@ class Freight:
         shipped: Callable[[Operation[Any]], None],
     ) -> None:
         channel = self._channel_of(self._standing.member.rank, to)
-        operation = self._start(channel, f"send(to={to})", partial(_giving, data), (to,), era, marks)
+        operation = self._start(
+            channel, f"send(to={to})", partial(_giving, data), (to,), era, marks
+        )
         self._shipments[operation] = shipped
 
     def expect(self, sender: Member, era: int, outline: bytes, accept: Accept) -> None:

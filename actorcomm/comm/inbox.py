@@ -36,7 +36,9 @@ class Inbox:
         few = self._counts[rank] < MAX_MESSAGES_PER_SENDER
         return few and self._nbytes[rank] < MAX_BYTES_PER_SENDER
 
-    def add(self, sender: Member, era: int, address: Hashable, nbytes: int, read: Callable[[], Any]) -> None:
+    def add(
+        self, sender: Member, era: int, address: Hashable, nbytes: int, read: Callable[[], Any]
+    ) -> None:
         message = Message(next(self._serials), sender, era, address, nbytes, read)
         self._pile(message).append(message)
 

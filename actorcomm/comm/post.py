@@ -18,7 +18,6 @@ import msgpack
 from actorcomm.arrays import sides, values
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
-from actorcomm.arrays.layout import as_bytes
 from actorcomm.cluster.heartbeat import Wait
 from actorcomm.comm.freight import ChannelOf, Freight, copy_for_oneself
 from actorcomm.comm.inbox import Inbox, Message
@@ -268,7 +267,7 @@ class Post:
         assert request.packed is not None
         me, era, (outline, data) = self._standing.member, self._standing.synced_view, request.packed
         if to == me or self._courier is None:
-            read = request.own_copy or partial(_read, outline, as_bytes(data).copy())
+            read = request.own_copy or partial(_read, outline, sides.flat_bytes(data).copy())
             self._accept(me, era, (request.group, request.tag), len(outline) + data.nbytes, read)
             self._sent(request, 0)
             return

@@ -72,7 +72,7 @@ class Standing:
         return is_awaited
 
     def epoch_of(self, era: int) -> int:
-        """For an operation that a message from after that sync needs, and that no caller started."""
+        """For an operation that no caller has started, on behalf of a message of that era."""
         with self._lock:
             return -1 if era < self.mended_view else max(self._syncs_ended, self._mended[0])
 

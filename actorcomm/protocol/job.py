@@ -310,7 +310,9 @@ class Job:
             actions.insert(0, Say(notice))
         return actions
 
-    def _wedged(self, member: Member, membership: Membership, news: messages.Wedged) -> list[Action]:
+    def _wedged(
+        self, member: Member, membership: Membership, news: messages.Wedged
+    ) -> list[Action]:
         """One at a time: ranks wedge together, and the others may come free once it is gone."""
         is_current = (news.view, news.is_halted) == (membership.view.number, membership.is_changing)
         if not is_current or any(each.condemned_for for each in self._processes.values()):

@@ -181,6 +181,8 @@ class Farewell(Message, frozen=True):
     """The others have stopped reading this rank's buffers."""
 
 
-ToNode = Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
+ToNode = (
+    Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
+)
 News = Halt | Install | Waiting | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | News

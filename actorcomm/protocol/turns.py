@@ -23,7 +23,7 @@ class Turns:
         self._decided.add(group)
 
     def is_next(self, group: str) -> bool:
-        """A stamp that is not decided can only grow, so one that is higher already may be passed."""
+        """A stamp that is not decided can only grow, so one that is higher may be passed."""
         _, first = min((stamp, name) for name, stamp in self._stamps.items())
         return first == group and group in self._decided
 

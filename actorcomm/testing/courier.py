@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from actorcomm.arrays.layout import as_bytes
+from actorcomm.arrays.sides import flat_bytes
 from actorcomm.protocol.messages import Member
 from actorcomm.testing.fabric import Fabric, Stream
 from actorcomm.testing.process import Process
@@ -47,7 +47,7 @@ class SimulatedCourier:
 
     def send(self, to: Member, route: Route, letter: Letter, arrived: Callable[[], None]) -> None:
         stream = self._office.stream(self._office.letters[to], self._me, to)
-        copy = Letter(letter.envelope, as_bytes(letter.data).copy())
+        copy = Letter(letter.envelope, flat_bytes(letter.data).copy())
         stream.send(self._process, (copy, arrived), len(copy.envelope) + copy.data.nbytes)
 
     def resume(self) -> None:

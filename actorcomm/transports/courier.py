@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 
 from actorcomm.arrays._native import Link
 from actorcomm.arrays.dtypes import BYTE, Array
-from actorcomm.arrays.layout import as_bytes
 from actorcomm.arrays.pool import BufferPool
+from actorcomm.arrays.sides import flat_bytes
 from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.links import Opening
@@ -153,7 +153,7 @@ class LinkCourier:
             tcp = self._tcp_only or node != route.from_node
             self._await(to, Opening(self._broker, f"post/{_name(to)}", caller, node, tcp))
         head = _LENGTHS.pack(len(letter.envelope), letter.data.nbytes) + letter.envelope
-        stream.outgoing.extend([memoryview(head), as_bytes(letter.data).data])
+        stream.outgoing.extend([memoryview(head), flat_bytes(letter.data).data])
         stream.unconfirmed.append(arrived)
         stream.pump()
 

@@ -110,7 +110,7 @@ class Fabric:
         if call.error is not None and not self._halted.wait(FAILURE_GRACE_S):
             raise ActorcommError(
                 f"{library.name} failed among ranks {ranks}, though none has died: "
-                f"{describe_reason(call.error)}. Run `actorcomm doctor`, or choose another transport."
+                f"{describe_reason(call.error)}. Run `actorcomm doctor`, or use another transport."
             ) from call.error
         return not halted()
 
@@ -151,6 +151,7 @@ class Fabric:
             self._changed.wait_for(lambda: self._halted.is_set() or self._call is not None)
             if (call := self._call) is None or self._halted.is_set():
                 self._call = None
+                self._changed.notify_all()
                 return False
             call.has_begun, clique = True, self._cliques.get(call.ranks)
         try:

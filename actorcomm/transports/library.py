@@ -96,11 +96,13 @@ class Library(Protocol):
 
 
 class LibraryChoice:
-    """What `transport=` asks for. A named library is loaded at once, and auto's when it is needed."""
+    """What `transport=` asks for. A named library is loaded at once, and auto's when needed."""
 
     def __init__(self, transport: str, load: Callable[[str], Library | None]) -> None:
         self.transport, self._load = transport, load
-        self._loaded: Library | Unavailable | None = None if transport == "auto" else load(transport)
+        self._loaded: Library | Unavailable | None = (
+            None if transport == "auto" else load(transport)
+        )
         self._is_loaded = transport != "auto"
         # Whether arrays on the host go through it too.
         self.carries_all = self._loaded is not None and transport != "nccl"

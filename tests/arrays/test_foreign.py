@@ -38,7 +38,7 @@ def test_other_objects_are_viewed_without_a_copy():
     ids=["another device", "sparse", "float8"],
 )
 def test_a_tensor_that_numpy_cannot_view_is_refused(tensor):
-    with pytest.raises(ac.InvalidArgument, match="x is a Tensor that numpy cannot view"):
+    with pytest.raises(ac.InvalidArgument, match="x is a Tensor that numpy and CuPy cannot view"):
         as_array(tensor, "x")
 
 

@@ -4,7 +4,8 @@ import pytest
 import actorcomm as ac
 from actorcomm.arrays._native import KERNELS
 from actorcomm.arrays.dtypes import NAMES, OPS, by_name, kernel_for
-from actorcomm.arrays.layout import as_array, check_out, dense
+from actorcomm.arrays.layout import as_array, check_out
+from actorcomm.arrays.sides import convert
 
 GRID = np.arange(6.0).reshape(2, 3)
 MISALIGNED = np.frombuffer(b"\0" + GRID.tobytes(), np.float64, offset=1).reshape(2, 3)
@@ -36,13 +37,13 @@ def test_other_inputs_are_refused(value, complaint):
 
 
 def test_a_dense_array_is_copied_only_for_another_dtype():
-    assert dense(GRID) is GRID
-    np.testing.assert_array_equal(dense(GRID, by_name("int8")), GRID.astype("i1"), strict=True)
+    assert convert(GRID) is GRID
+    np.testing.assert_array_equal(convert(GRID, by_name("int8")), GRID.astype("i1"), strict=True)
 
 
 @pytest.mark.parametrize("array", [GRID.T, GRID[::-1], GRID[:, 1], GRID.astype(">f8"), MISALIGNED])
 def test_any_other_layout_is_copied_by_index(array):
-    copy = dense(array)
+    copy = convert(array)
     assert (copy.flags.c_contiguous, copy.flags.aligned, copy.dtype.isnative) == (True,) * 3
     assert copy.tolist() == array.tolist()
 
@@ -51,7 +52,7 @@ def test_any_other_layout_is_copied_by_index(array):
     "out", [GRID.T, GRID[::-1], GRID[None], GRID.astype(">f8"), np.zeros((3, 0, 5)), np.zeros(())]
 )
 def test_out_may_have_any_layout(out):
-    assert check_out(out, out.shape, GRID.dtype) is out
+    assert check_out(out, out, GRID.dtype) is out
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_out_may_have_any_layout(out):
 )
 def test_an_unfit_out_is_refused(out, problem):
     with pytest.raises(ac.InvalidArgument, match=rf"shape \(2, 3\) and dtype float64; .*{problem}"):
-        check_out(out, GRID.shape, GRID.dtype)
+        check_out(out, GRID, GRID.dtype)
 
 
 @pytest.mark.parametrize("op", OPS)
