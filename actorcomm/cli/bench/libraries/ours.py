@@ -27,7 +27,7 @@ def start(setting: Setting) -> Iterator[Library]:
         device = take_gpu(setting.ranks, setting.gpus)
         load_cupy().cuda.Device(device).use()
     with ac.connect(transport=setting.transport, device=device) as comm:
-        loop = partial(_nccl_loop if setting.gpus else _loop, comm)
+        loop = partial(nccl_loop if setting.gpus else _loop, comm)
         yield Library("actorcomm", comm.rank, lambda: comm.barrier().wait(), loop)
 
 
@@ -56,7 +56,7 @@ def _loop(comm: ac.Communicator, work: Work, rivalry: Rivalry | None) -> Loop:
     return counting_loop
 
 
-def _nccl_loop(comm: ac.Communicator, work: Work, _: Rivalry | None) -> Loop:
+def nccl_loop(comm: ac.Communicator, work: Work, _: Rivalry | None) -> Loop:
     begin = _call(comm, work, "auto")
 
     def loop(times: int) -> Any:
