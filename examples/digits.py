@@ -1,4 +1,4 @@
-"""Trains a small numpy network on scikit-learn's handwritten digits.
+"""Trains a small network on scikit-learn's handwritten digits, with numpy or, on a GPU, CuPy.
 
     python examples/digits.py
     actorcomm run -n 4 examples/digits.py
@@ -7,6 +7,7 @@ The data is the UCI "Optical Recognition of Handwritten Digits" set, by E. Alpay
 """
 
 import argparse
+import importlib
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -16,21 +17,22 @@ import actorcomm as ac
 TEST_SAMPLES = 360
 
 
-def load_data():
-    """(images, labels) for training, and the same for testing."""
-    images, labels = load_digits(return_X_y=True)
+def load_data(xp=np):
+    """(images, one-hot labels) for training, and the same for testing."""
+    images, digits = load_digits(return_X_y=True)
+    images, labels = xp.asarray(images / 16), xp.asarray(np.eye(10)[digits])
     order = np.random.default_rng(0).permutation(len(labels))
     test, train = order[:TEST_SAMPLES], order[TEST_SAMPLES:]
-    return (images[train] / 16, labels[train]), (images[test] / 16, labels[test])
+    return (images[train], labels[train]), (images[test], labels[test])
 
 
-def make_params(hidden=128):
+def make_params(xp=np, hidden=128):
     rng = np.random.default_rng(0)
     return {
-        "w1": rng.normal(0, np.sqrt(2 / 64), (64, hidden)),
-        "b1": np.zeros(hidden),
-        "w2": rng.normal(0, np.sqrt(2 / hidden), (hidden, 10)),
-        "b2": np.zeros(10),
+        "w1": xp.asarray(rng.normal(0, np.sqrt(2 / 64), (64, hidden))),
+        "b1": xp.zeros(hidden),
+        "w2": xp.asarray(rng.normal(0, np.sqrt(2 / hidden), (hidden, 10))),
+        "b2": xp.zeros(10),
     }
 
 
@@ -40,11 +42,11 @@ def forward(params, images):
 
 
 def gradients_and_loss(params, images, labels):
-    """Of the mean cross-entropy."""
+    """Of the mean cross-entropy. numpy's functions hand CuPy's arrays on to CuPy."""
     hidden, scores = forward(params, images)
     scores -= scores.max(axis=1, keepdims=True)
     log_chances = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
-    d_scores = (np.exp(log_chances) - np.eye(10)[labels]) / len(labels)
+    d_scores = (np.exp(log_chances) - labels) / len(labels)
     d_hidden = (d_scores @ params["w2"].T) * (hidden > 0)
     gradients = {
         "w1": images.T @ d_hidden,
@@ -52,11 +54,11 @@ def gradients_and_loss(params, images, labels):
         "w2": hidden.T @ d_scores,
         "b2": d_scores.sum(axis=0),
     }
-    return gradients, -log_chances[np.arange(len(labels)), labels].mean()
+    return gradients, -(log_chances * labels).sum() / len(labels)
 
 
 def accuracy(params, images, labels):
-    return (forward(params, images)[1].argmax(axis=1) == labels).mean()
+    return float((forward(params, images)[1].argmax(axis=1) == labels.argmax(axis=1)).mean())
 
 
 def show_progress(step, epochs):
@@ -71,10 +73,11 @@ def main():
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--codec", help="for example topk:fraction=0.1")
     options = parser.parse_args()
-    (images, labels), test_set = load_data()
-    params = make_params()
 
     with ac.connect() as comm:
+        xp = np if comm.device == "cpu" else importlib.import_module("cupy")
+        (images, labels), test_set = load_data(xp)
+        params = make_params(xp)
         optimizer = ac.optim.AdamW(lr=3e-3)
         trainer = ac.ArrayTrainer(comm, params, optimizer, global_batch=64, codec=options.codec)
         for step in trainer.steps(len(labels), epochs=options.epochs):

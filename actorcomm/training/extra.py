@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from actorcomm.arrays import foreign, sides
+
 
 def refill(own: Any, peers: Any) -> Any:
     """Make `own` equal to `peers` in place if it can be, and return whichever is to be kept."""
@@ -14,10 +16,15 @@ def refill(own: Any, peers: Any) -> Any:
             own[key] = value
     elif isinstance(own, list) and isinstance(peers, list):
         own[:] = peers
-    elif isinstance(own, np.ndarray) and isinstance(peers, np.ndarray):
-        if (own.shape, own.dtype) != (peers.shape, peers.dtype) or not own.flags.writeable:
-            return peers
-        own[...] = peers
+    elif _is_array(own) and _is_array(peers):
+        is_writable = sides.on_gpu(own) or own.flags.writeable
+        if (own.shape, own.dtype) != (peers.shape, peers.dtype) or not is_writable:
+            return sides.convert(peers, gpu=sides.on_gpu(own))
+        sides.copy(own, peers)
     else:
         return peers
     return own
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or foreign.is_cupys(value)

@@ -1,75 +1,78 @@
 """A rank's own sum of gradients during one step."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
+from actorcomm.arrays import sides
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array, DType, is_float, native, working_float
 from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
 
 
-def check_params(params: object) -> dict[str, Array]:
-    """The parameters in an order that does not depend on the rank."""
-    if not isinstance(params, Mapping) or not params or not all(isinstance(n, str) for n in params):
-        raise InvalidArgument("params must be a dict from names to numpy arrays, and not empty")
-    for name, weights in params.items():
-        is_array = isinstance(weights, np.ndarray) and weights.flags.writeable
-        if not is_array or native(weights.dtype) not in (np.float32, np.float64):
-            raise InvalidArgument(
-                f"params[{name!r}] must be a writable numpy array of float32 or float64, since it "
-                f"is updated in place; got {getattr(weights, 'dtype', type(weights).__name__)}"
-            )
-    _refuse_overlaps(params)
-    return {name: params[name] for name in sorted(params)}
-
-
-def _refuse_overlaps(params: Mapping[str, Array]) -> None:
-    near: list[str] = []
-    for name in sorted(params, key=lambda name: byte_bounds(params[name])):
-        near = [other for other in near if np.may_share_memory(params[other], params[name])]
-        for other in near:
-            if np.shares_memory(params[other], params[name]):
-                raise InvalidArgument(
-                    f"params {other!r} and {name!r} share memory, and would be updated twice. "
-                    "List a tied array once, and add up its gradients."
-                )
-        near.append(name)
-
-
 class GradientSum:
-    """Weighted sums in one flat buffer, so that a step's gradients commit as one operation."""
+    """Weighted sums in one flat buffer, so that a step's gradients commit as one operation.
 
-    def __init__(self, params: Mapping[str, Array], empty: Callable[[int, DType], Array]) -> None:
+    It lies beside the parameters. On the GPU it is written from the caller's streams.
+    """
+
+    def __init__(
+        self, params: Mapping[str, Array], empty_on_host: Callable[[int, DType], Array]
+    ) -> None:
         edges = [0, *itertools.accumulate(weights.size for weights in params.values())]
-        self.flat = empty(edges[-1], working_float(*(w.dtype for w in params.values())))
+        size, dtype = edges[-1], working_float(*(w.dtype for w in params.values()))
+        self._gpu = this_rank.require() if any(map(sides.on_gpu, params.values())) else None
+        self.flat = sides.empty((size,), dtype, True) if self._gpu else empty_on_host(size, dtype)
         self.by_name = {
             name: self.flat[start:end].reshape(weights.shape)
             for (name, weights), start, end in zip(params.items(), edges, edges[1:], strict=False)
         }
         self.loss = self.weight = 0.0
+        self._written: Any = None  # an event
+        self.seal()  # The buffer may be in memory that this stream has not finished with.
 
     def reset(self) -> None:
         self.loss = self.weight = 0.0
 
-    def add(self, gradients: object, loss: float, weight: float) -> None:
+    def add(self, gradients: Any, loss: float, weight: float) -> None:
         checked = self._check(gradients)
         if not weight:
             return  # A mean over nothing may well be NaN.
-        for name, total in self.by_name.items():
-            if self.weight:
-                total += np.multiply(checked[name], weight, dtype=total.dtype)
-            else:
-                np.multiply(checked[name], weight, out=total, dtype=total.dtype)
+        with self._writing():
+            for name, total in self.by_name.items():
+                if self.weight:
+                    total += np.multiply(checked[name], weight, dtype=total.dtype)
+                else:
+                    np.multiply(checked[name], weight, out=total, dtype=total.dtype)
+        if self._gpu is not None and any(checked[name] is not gradients[name] for name in checked):
+            self._gpu.release_cooled()
+            self._gpu.hold(checked)  # Another library would reuse their memory on its own stream.
         self.loss += weight * loss
         self.weight += weight
 
     def seal(self) -> None:
         """Make the buffer fit to be reduced, even if nothing was added."""
-        if not self.weight:
-            self.flat.fill(0)
+        with self._writing():
+            if not self.weight:
+                self.flat.fill(0)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Each write comes after the last, and before the workers', whichever stream it is on."""
+        if self._gpu is None:
+            yield
+            return
+        with self._gpu.current():
+            stream = self._gpu.cupy.cuda.get_current_stream()
+            if self._written is not None:
+                stream.wait_event(self._written)
+            yield
+            self._written = self._gpu.mark(stream)
+            self._gpu.stream.wait_event(self._written)
 
     def _check(self, gradients: object) -> dict[str, Array]:
         if not isinstance(gradients, Mapping):
@@ -89,5 +92,11 @@ class GradientSum:
                 raise InvalidArgument(
                     f"gradients[{name!r}] must be real, with its parameter's shape {shape}; "
                     f"got {gradient.dtype} {gradient.shape}"
+                )
+            if sides.on_gpu(gradient) != sides.on_gpu(self.flat):
+                where, library = ("GPU", "cupy.asarray") if self._gpu else ("host", "cupy.asnumpy")
+                raise InvalidArgument(
+                    f"gradients[{name!r}] must be on the {where}, as its parameter is; "
+                    f"compute it there, or move it with {library}()"
                 )
         return checked

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.layout import as_array
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import InvalidArgument, require_number
 from actorcomm.training.gradients import GradientSum
@@ -36,7 +38,7 @@ class Step(Script[Array]):
     def __repr__(self) -> str:
         return f"<Step {self.index} of epoch {self.epoch}>"
 
-    def add(self, gradients: Mapping[str, Array], loss: float, weight: float | None = None) -> None:
+    def add(self, gradients: Mapping[str, Array], loss: Any, weight: float | None = None) -> None:
         """Give the current micro-batch's mean gradients and mean loss, exactly once.
 
         `weight` is how many things the means are over: by default, its samples.
@@ -44,11 +46,7 @@ class Step(Script[Array]):
         if not self._open_samples:
             raise InvalidArgument("call step.add() once for each `for indices in step`, inside it")
         weight = self._open_samples if weight is None else require_number("weight", weight, 0)
-        try:
-            mean_loss = float(loss)
-        except (TypeError, ValueError):
-            raise InvalidArgument(f"loss must be one number; got {loss!r}") from None
-        self._sums.add(gradients, mean_loss, weight)
+        self._sums.add(gradients, _as_number(loss), weight)
         self._open_samples = 0
 
     def _offer(self, indices: Array) -> Array:
@@ -61,3 +59,12 @@ class Step(Script[Array]):
                 f"a micro-batch of step {self.index} got no step.add(), so its samples would be "
                 "lost. To leave it out on purpose, add it with weight=0."
             )
+
+
+def _as_number(loss: Any) -> float:
+    if foreign.is_cupys(loss):
+        loss = sides.convert(as_array(loss, "loss"), gpu=False)
+    try:
+        return float(loss)
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"loss must be one number; got {loss!r}") from None

@@ -22,7 +22,8 @@ from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.batches import Cursor, End, Sampling, deal, redeal
 from actorcomm.training.extra import refill
-from actorcomm.training.gradients import GradientSum, check_params
+from actorcomm.training.gradients import GradientSum
+from actorcomm.training.params import check_params
 from actorcomm.training.script import Script, Waits, outcome
 from actorcomm.training.step import Step
 
@@ -33,7 +34,7 @@ _CATCHING_UP = (
 
 
 class ArrayTrainer:
-    """Trains `params`, a dict of numpy arrays, in place. Failures do not change the result.
+    """Trains `params`, a dict of numpy or CuPy arrays, in place. Failures do not change the result.
 
     Each step covers `global_batch` samples, whatever the number of ranks, in pieces of at most
     `micro_batch`. All ranks start from the first member's weights. A replacement gets a peer's

@@ -1,0 +1,152 @@
+"""The CUDA kernels against the host's arithmetic, bit for bit."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import actorcomm as ac
+from actorcomm.arrays import kernels, launch
+from actorcomm.arrays._native import KERNELS
+from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.dtypes import by_name
+from tests.arrays.awkward import assert_same_bits, awkward
+
+REALS = [np.dtype(np.float32), np.dtype(np.float64)]
+RULES = [getattr(ac.optim, name) for name in ac.optim.__all__]
+MORE_SETTINGS = {
+    "SGD": [
+        {"lr": np.float64(0.1), "weight_decay": np.float32(0.1)},
+        {"lr": 0.1, "momentum": 0.9},
+        {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
+    ],
+    "AdamW": [
+        {"lr": np.float64(0.1), "betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.3},
+        {"lr": 0.1, "betas": (0.0, 0.0), "eps": 0, "weight_decay": 0},
+    ],
+}
+
+
+def on_one_gpu(jobs, gpus, function):
+    return jobs.start(function, 1, restarts=0, environment=gpus(1)).results()[0]
+
+
+def combines(comm):
+    import cupy
+
+    from tests.arrays.test_kernels import reference
+
+    launch.MAX_BLOCKS, rng, checked = 2, np.random.default_rng(0), []
+
+    def check(rows, op):
+        on_host, on_gpu = np.empty_like(rows[0]), cupy.asarray(rows)
+        kernels.combine(on_host, rows, op)
+        kernels.combine(on_gpu[-1], on_gpu, op)
+        result, what = on_gpu.get(), (op, rows.dtype, rows.shape)
+        assert result[:-1].tobytes() == rows[:-1].tobytes(), what
+        assert_same_bits(result[-1], on_host, what)
+        return result[-1]
+
+    for kernel in (kernel for kernel in KERNELS if "longdouble" not in kernel):
+        op, dtype = kernel.split(":")[0], by_name(kernel.split(":")[1])
+        for shape in [(1, 33), (2, 0), (2, 3001), (3, 1025), (70, 1)]:
+            result = check(rows := awkward(rng, shape, dtype), op)
+            # numpy has its own ways with bools' bytes, complex products, and 0 against -0.
+            if dtype.kind in "iu" or (op in ("sum", "mean") and dtype.kind != "b"):
+                assert_same_bits(result, reference(op, list(rows)), kernel)
+        if dtype.name in ("float16", "bfloat16"):
+            every = np.arange(1 << 16, dtype=np.uint16)
+            check(np.stack([every, every + 1]).view(dtype), op)
+        checked.append(kernel)
+    assert this_rank.require().to_host.copies == this_rank.require().to_device.copies == 0
+    return checked, check(np.array([[40000, 2**-24]] * 4, np.float16), "mean").tolist()
+
+
+def test_rows_combine_as_in_the_c_kernels(jobs, gpus):
+    checked, mean = on_one_gpu(jobs, gpus, combines)
+    assert checked == [kernel for kernel in KERNELS if "longdouble" not in kernel]
+    assert mean == [40000, 2**-24]
+
+
+@np.errstate(all="ignore")
+def does_arithmetic(comm):
+    import cupy
+
+    launch.MAX_BLOCKS, rng = 2, np.random.default_rng(1)
+    for name, shape in itertools.product("fdFD", [(0,), (1,), (3, 700)]):
+        array = awkward(rng, shape, np.dtype(name))
+        kernels.divide(on_gpu := cupy.asarray(array), 3)
+        parts = array.view(array.real.dtype)
+        assert_same_bits(on_gpu.get().view(parts.dtype), parts / 3, name)
+    for real, index in itertools.product(REALS, (np.uint32, np.uint64)):
+        total, values = awkward(rng, (3000,), real), awkward(rng, (2000,), real)
+        indices = rng.permutation(3000)[:2000].astype(index)
+        kernels.add_at(on_gpu := cupy.asarray(total), cupy.asarray(indices), cupy.asarray(values))
+        total[indices] += values
+        assert_same_bits(on_gpu.get(), total, (real, index))
+    sums = []
+    for real, scale in [(REALS[0], 1), (REALS[0], 1e-41), (REALS[0], 1e30), (REALS[1], 1)]:
+        for shapes in [[(0,)], [(), (0,), (5, 60)], [(3,), (300, 501), (70_000,)]]:
+            arrays = [np.array(rng.normal(0, scale, shape), real) for shape in shapes]
+            on_gpu, before = [cupy.asarray(each) for each in arrays], this_rank.require().to_host
+            ours = kernels.sum_of_squares(on_gpu)
+            assert this_rank.require().to_host[:2] == (before.copies + 1, before.bytes + 8)
+            assert ours == kernels.sum_of_squares(arrays)
+            flat = np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+            sums.append((ours, math.fsum(flat**2)))
+    return sums
+
+
+def test_division_scattering_and_norms_equal_the_hosts(jobs, gpus):
+    for ours, exact in on_one_gpu(jobs, gpus, does_arithmetic):
+        assert ours == pytest.approx(exact, rel=1e-13, abs=0)
+
+
+@np.errstate(all="ignore")
+def follow_the_host(cupy, rule, weights, gradients, compare):
+    """The weights on the GPU are every other element of a transposed array."""
+    memory = cupy.asarray(np.stack([weights.T, weights.T], axis=-1))
+    on_gpu, before, moments, moments_on_gpu = memory[..., 0].T, weights.copy(), {}, {}
+    for count, gradient in enumerate(gradients, 1):
+        rule.apply(on_gpu, cupy.asarray(gradient), 1 / 3, moments_on_gpu, count)
+        rule.apply(weights, gradient.copy(), 1 / 3, moments, count)
+        compare(memory.get()[..., 0].T, weights)
+        assert moments.keys() == moments_on_gpu.keys()
+        for name, moment in moments.items():
+            compare(moments_on_gpu[name].get(), moment)
+    assert_same_bits(memory.get()[..., 1].T, before)
+
+
+def assert_close(got, expected):
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def applies_every_rule(comm):
+    import cupy
+
+    launch.MAX_BLOCKS, rng, checked = 2, np.random.default_rng(2), set()
+    types = list(itertools.combinations_with_replacement(REALS, 2))
+    for kind, (weight, real), shape in itertools.product(RULES, types, [(), (0,), (30, 41)]):
+
+        class Replaced(kind):
+            def update(self, *arguments):
+                checked.add(type(self).__base__.__name__)
+                super().update(*arguments)
+
+        assert Replaced.kernel is None
+        for settings in [{}, *MORE_SETTINGS.get(kind.__name__, [])]:
+            weights, *gradients = (np.array(rng.normal(size=shape), real) for _ in range(4))
+            compare = assert_close if kind.kernel is None else assert_same_bits
+            follow_the_host(cupy, kind(**settings), weights.astype(weight), gradients, compare)
+            follow_the_host(
+                cupy, Replaced(**settings), weights.astype(weight), gradients, assert_close
+            )
+            if kind.kernel is not None and shape:
+                weights, gradients = awkward(rng, shape, weight), awkward(rng, (3, *shape), real)
+                follow_the_host(cupy, kind(**settings), weights, gradients, assert_same_bits)
+    return checked
+
+
+def test_every_rule_runs_on_the_gpu_and_its_kernel_gives_the_hosts_bits(jobs, gpus):
+    assert on_one_gpu(jobs, gpus, applies_every_rule) == set(ac.optim.__all__)
