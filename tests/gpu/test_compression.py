@@ -16,10 +16,10 @@ CASES = [("float32", 1), ("float32", 1e-39), ("float64", 1), ("float16", 1), ("b
 SIZE = 50_000
 
 
-@np.errstate(all="ignore")
 def runs_every_codec(comm):
     import cupy
 
+    np.seterr(all="ignore")
     rng, checked = np.random.default_rng(0), set()
     for kind, real, size in itertools.product(CODECS, map(np.dtype, "fd"), (0, 1, 2000)):
         for settings in [{}, *MORE_SETTINGS.get(kind.__name__, [])]:

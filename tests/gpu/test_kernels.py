@@ -69,10 +69,10 @@ def test_rows_combine_as_in_the_c_kernels(jobs, gpus):
     assert mean == [40000, 2**-24]
 
 
-@np.errstate(all="ignore")
 def does_arithmetic(comm):
     import cupy
 
+    np.seterr(all="ignore")
     launch.MAX_BLOCKS, rng = 2, np.random.default_rng(1)
     for name, shape in itertools.product("fdFD", [(0,), (1,), (3, 700)]):
         array = awkward(rng, shape, np.dtype(name))

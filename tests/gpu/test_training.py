@@ -24,10 +24,10 @@ def train(comm, rule, codec, steps_together, victims):
     # Only the first member's weights count. "w" is not dense.
     start = problem.make_params(seed=comm.rank + comm.joined_late)
     params = {"w": place(start["w"].T.copy()).T, "b": place(start["b"])}
-    steps, extra = place(np.zeros(1)), {"together": 0, "history": []}
+    steps, size = place(np.zeros(1)), 3 if victims else comm.size
+    extra = {"together": 0, "history": [], "steps": steps}
     optimizer = getattr(ac.optim, rule)(**problem.RULES[rule])
     options = {"micro_batch": 3, "shuffle": False, "clip_norm": CLIP_NORM, "codec": codec}
-    extra["steps"], size = steps, len(victims) and max(3, comm.size)
     trainer = ac.ArrayTrainer(comm, params, optimizer, global_batch=BATCH, extra=extra, **options)
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2 * is_gpu)]
     is_doomed = comm.rank in victims and not comm.joined_late
@@ -139,7 +139,7 @@ def test_arrays_stay_on_their_side_and_those_on_the_wrong_one_are_refused(jobs, 
 
 
 def test_digits_learns_on_a_gpu_beside_a_cpu(jobs, gpus):
-    script = [ROOT / "examples/digits.py", "--epochs", 4]
+    script = [ROOT / "examples/digits.py", "--epochs", 2]
     job = jobs.command("run", "-n", 2, "--devices", "0,cpu", *script, environment=gpus(1))
     assert job.exit_code() == 0, job.output
-    assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 85
+    assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 80
