@@ -138,6 +138,25 @@ def test_arrays_stay_on_their_side_and_those_on_the_wrong_one_are_refused(jobs, 
     assert loss == 2.5
 
 
+def adds_on_two_streams(comm):
+    """The later stream finishes first, unless it is made to wait."""
+    import cupy
+
+    params, gradients = {"w": cupy.zeros(1)}, [cupy.asarray([1.0]), cupy.asarray([5.0])]
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in gradients]
+    trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(1), global_batch=2, micro_batch=1)
+    for step in trainer.steps(2):
+        for number, _ in enumerate(step):
+            with streams[number]:
+                step.add({"w": gradients[number]}, 0)
+            streams[1].synchronize()
+    return params["w"].get().tolist()
+
+
+def test_micro_batches_may_be_added_on_different_streams(jobs, gpus):
+    assert jobs.run(adds_on_two_streams, 1, restarts=0, environment=gpus(1)) == {0: [-3]}
+
+
 def test_digits_learns_on_a_gpu_beside_a_cpu(jobs, gpus):
     script = [ROOT / "examples/digits.py", "--epochs", 2]
     job = jobs.command("run", "-n", 2, "--devices", "0,cpu", *script, environment=gpus(1))
