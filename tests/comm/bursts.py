@@ -4,6 +4,7 @@ import numpy as np
 
 import actorcomm as ac
 from tests.comm.conformance import ALL_REDUCE, OTHERS, assert_equal
+from tests.comm.places import library_of, to_host
 
 UNTOUCHED = -1
 MOST_CALLS, BURST_BYTES = 60, 8 << 20
@@ -25,13 +26,15 @@ class Burst:
         self.base = np.resize(cycle, (count, nbytes // 4))
         self.rank, self.members, self.root = comm.rank, comm.members, rng.choice(comm.members)
         self.algorithm = rng.choice(["auto", rng.choice(self.algorithms)])
+        self.library = library_of(comm)
         self.inputs = self.empty(comm)
 
     def empty(self, comm):
-        return np.empty_like(self.base)
+        return self.library.empty(self.base.shape, self.base.dtype)
 
     def prepare(self):
-        np.multiply(self.base, 2**self.rank, out=self.inputs)
+        self.inputs[...] = self.library.asarray(self.base)
+        self.inputs *= 2**self.rank
 
     def run(self, comm):
         self.operations = []
@@ -52,7 +55,7 @@ class Burst:
         return [operation.contributors for operation in self.operations]
 
     def check_buffers(self, call, committed):
-        assert np.array_equal(self.inputs[call], self.given(call, self.rank))
+        assert np.array_equal(to_host(self.inputs[call]), self.given(call, self.rank))
 
     def outlives(self, lost):
         """Whether it finishes over the survivors, in "shrink" mode."""
@@ -97,6 +100,7 @@ class AllReduceInPlace(AllReduce):
 
 class AllReduceShared(AllReduceInPlace):
     def empty(self, comm):
+        self.library = np
         return comm.shared_empty(self.base.shape)
 
 
@@ -110,21 +114,21 @@ class AllReduceFused(AllReduceInPlace):
 class AllReduceInto(AllReduce):
     def prepare(self):
         super().prepare()
-        self.outs = np.full_like(self.base, UNTOUCHED)
+        self.outs = self.library.full(self.base.shape, UNTOUCHED, self.base.dtype)
 
     def start(self, comm, call, x):
         return comm.all_reduce(x, out=self.outs[call], algorithm=self.algorithm)
 
     def check_buffers(self, call, committed):
         super().check_buffers(call, committed)
-        assert committed or (self.outs[call] == UNTOUCHED).all()
+        assert committed or (to_host(self.outs[call]) == UNTOUCHED).all()
 
 
 class AllReduceDict(AllReduceInto):
     """Two dtypes take two exchanges, and a death between them must leave the first unwritten."""
 
     def start(self, comm, call, x):
-        out = {"floats": self.outs[call], "ints": np.zeros(len(x), np.int32)}
+        out = {"floats": self.outs[call], "ints": self.library.zeros(len(x), np.int32)}
         x = {"floats": x, "ints": x.astype(np.int32)}
         return comm.all_reduce(x, out=out, algorithm=self.algorithm)
 
@@ -142,7 +146,7 @@ class WeightedMean(AllReduceInto):
         return self.base[call] * np.average(2**ranks, weights=ranks + 1)
 
     def compare(self, got, expected):
-        assert np.allclose(got, expected, rtol=1e-6, atol=0)
+        assert np.allclose(to_host(got), expected, rtol=1e-6, atol=0)
 
 
 class AllGather(Burst):

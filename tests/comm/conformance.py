@@ -1,7 +1,8 @@
 """Seeded random calls of every collective, checked against numpy on whatever runs them.
 
 Every member draws all members' inputs, so each can work out its own result without the library.
-Values are small whole numbers, which makes a reduction exact in any order.
+Values are small whole numbers, which makes a reduction exact in any order. They lie on the
+rank's GPU, if it has one and has imported CuPy.
 """
 
 import functools
@@ -11,31 +12,13 @@ import random
 import numpy as np
 
 from actorcomm.arrays.dtypes import NAMES, by_name
+from tests.comm.places import is_on_gpu, lay_out, library_of, put, to_host
 
 OTHERS = ["auto", "ring", "tree", "linear"]
 ALL_REDUCE = [*OTHERS, "butterfly", "hierarchical", "torus", "torus:dimensions=3"]
 SMALL_SHAPES = [(), (0,), (3, 0, 5), (1,), (2,), (7,), (4099,), (3, 4), (5, 1, 3), (11, 13)]
 PIECE_BYTES = 256 << 10
 COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
-
-
-def lay_out(array, layout):
-    """The same values, lying in memory in another way."""
-    if layout == "fortran" and array.ndim:
-        return np.asfortranarray(array)
-    if layout == "strided":
-        wide = np.zeros((*array.shape, 2), array.dtype)
-        wide[..., 1] = array
-        return wide[..., 1]
-    if layout == "reversed" and array.ndim:
-        return array[::-1].copy()[::-1]
-    if layout == "swapped" and array.dtype.kind in "iufc":
-        return array.astype(array.dtype.newbyteorder())
-    if layout == "misaligned":
-        moved = np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), 1)
-        moved[...] = array
-        return moved
-    return array.copy()
 
 
 def reduced(arrays, op):
@@ -60,6 +43,7 @@ def assert_equal(got, expected):
         assert list(got) == list(expected)
         assert_equal(list(got.values()), list(expected.values()))
     elif isinstance(expected, np.ndarray):
+        got = to_host(got)
         assert (type(got), got.shape) == (np.ndarray, expected.shape)
         assert got.dtype.newbyteorder("=") == expected.dtype
         assert got.flags.writeable
@@ -101,7 +85,7 @@ class Case:
     def give(self, array, kept=True):
         """Layouts differ by rank."""
         layouts = ["c", "c", "c", "fortran", "strided", "reversed", "swapped", "misaligned"]
-        given = lay_out(array, self._own_rng.choice(layouts))
+        given = lay_out(put(array, library_of(self.comm)), self._own_rng.choice(layouts))
         if kept:
             self._given.append((given, array))
         return given
@@ -114,8 +98,11 @@ class Case:
         assert_equal(result, expected)
         assert operation.contributors == self.members
         for given, original in self._given:
-            assert np.array_equal(given, original)
-            assert not isinstance(result, np.ndarray) or not np.may_share_memory(result, given)
+            assert np.array_equal(to_host(given), original)
+            if isinstance(expected, np.ndarray):
+                assert is_on_gpu(result) == is_on_gpu(given)
+            if type(result) is type(given):
+                assert not np.may_share_memory(result, given)
 
     def all_reduce(self, algorithm):
         arrays, mode = self.each(), self._own_rng.choice(["new", "out", "in place"])

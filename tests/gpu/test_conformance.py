@@ -1,0 +1,29 @@
+"""The conformance suite on GPU arrays: over NCCL, through the host, and beside CPU ranks."""
+
+import pytest
+
+from tests.comm import conformance
+
+SETTINGS = {
+    "nccl": {"ranks": 4, "transport": "nccl"},
+    "mixed": {"ranks": 4, "flags": ["--devices", "0,cpu,1,2"]},
+    "staged": {"ranks": 2, "transport": "tcp"},
+}
+
+
+def conform(comm, seed, repeats):
+    import cupy  # noqa: F401  (The suite uses the GPU if it finds this loaded.)
+
+    count = conformance.conform_at_every_size(comm, seed, repeats, large_share=0.04)
+    return count, comm.device
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_results_equal_numpys(jobs, gpus, request, setting):
+    options, repeats = dict(SETTINGS[setting]), request.config.getoption("repeats")
+    job = jobs.start(conform, options.pop("ranks"), setting, repeats, environment=gpus(4), **options)
+    results = job.results(timeout=80 * repeats)
+    assert min(count for count, _ in results.values()) >= repeats * len(conformance.CALLS)
+    on_cpu = [rank for rank, (_, device) in results.items() if device == "cpu"]
+    assert on_cpu == ([1] if setting == "mixed" else [])
+    assert ("cross the host's memory" in job.output) == (setting == "mixed")
