@@ -31,13 +31,16 @@ def jobs(tmp_path):
 
 
 @pytest.fixture
-def gpus(request, tmp_path):
-    """`gpus(n)` is the environment in which ranks find that many GPUs, or share the real ones."""
-    if request.config.getoption("gpu"):
-        yield real.environment
-        return
+def doubled(tmp_path):
+    """`doubled(n)` is the environment in which ranks find that many GPUs of the double's."""
     yield lambda count: environment.gpus(count, tmp_path / "gpus")
     assert not environment.misuses(tmp_path / "gpus")
+
+
+@pytest.fixture
+def gpus(request, doubled):
+    """The same, but under --gpu they share the real ones."""
+    return real.environment if request.config.getoption("gpu") else doubled
 
 
 @pytest.fixture

@@ -21,7 +21,9 @@ def conform(comm, seed, repeats):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_results_equal_numpys(jobs, gpus, request, setting):
     options, repeats = dict(SETTINGS[setting]), request.config.getoption("repeats")
-    job = jobs.start(conform, options.pop("ranks"), setting, repeats, environment=gpus(4), **options)
+    job = jobs.start(
+        conform, options.pop("ranks"), setting, repeats, environment=gpus(4), **options
+    )
     results = job.results(timeout=80 * repeats)
     assert min(count for count, _ in results.values()) >= repeats * len(conformance.CALLS)
     on_cpu = [rank for rank, (_, device) in results.items() if device == "cpu"]

@@ -1,0 +1,147 @@
+"""Deaths inside NCCL, and an NCCL that does not come back."""
+
+import os
+import threading
+import time
+
+import pytest
+
+import actorcomm as ac
+from actorcomm.transports import fabric
+from tests.comm import kills
+from tests.jobs import await_mark, die, mark, sync_until_size, until
+
+SIZES = [8, 1 << 10, 64 << 10, 1 << 20]
+SETTINGS = {"nccl": [], "mixed": ["--devices", "0,1,cpu,2"]}
+
+
+def kill_rounds(comm, rounds, seed):
+    import cupy  # noqa: F401  (The bursts use the GPU if they find this loaded.)
+
+    # A survivor's call may be stuck for good, and this test has many more deaths than a job has.
+    fabric.MAX_ABANDONED_THREADS = 1000
+    kills.kill_rounds(comm, rounds, seed)
+
+
+@pytest.mark.parametrize(
+    ("setting", "on_failure"), [("nccl", "raise"), ("nccl", "shrink"), ("mixed", "shrink")]
+)
+def test_survivors_agree_and_results_are_exact(jobs, gpus, request, setting, on_failure):
+    fewest = kills.ALL_KINDS if setting == "nccl" else 0
+    rounds = kills.choose_rounds(request.config, setting, on_failure, fewest, SIZES)
+    options = {"flags": SETTINGS[setting], "environment": gpus(kills.RANKS)}
+    kills.play(jobs, request.config, kill_rounds, setting, rounds, on_failure, **options)
+
+
+def steps(comm, fault):
+    """Three ranks count to 4 on their GPUs, and `fault` strikes the first processes in step 1."""
+    import cupy
+    from cupy.cuda import nccl
+
+    fabric.ABORT_DEADLINE_S = fabric.OPEN_DEADLINE_S = fabric.FAILURE_GRACE_S = 1.5
+    fabric.RETURN_PATIENCE_S = 0.1
+    state, is_first = {"step": 0, "total": cupy.zeros(1000, "f2")}, not comm.joined_late
+    while (state := sync_until_size(comm, state, 3))["step"] < 4:
+        if is_first and state["step"] == (0 if "constructor" in fault else 1):
+            is_first = False
+            FAULTS[fault](comm.rank, nccl)
+        x = cupy.ones(1000, "f2")
+        try:
+            comm.all_reduce(x, out=x).wait()
+        except ac.MembershipChanged:
+            assert set(x.tolist()) == {1}
+            continue
+        state = {"step": state["step"] + 1, "total": state["total"] + x}
+    assert set(state["total"].tolist()) == {12}
+    return comm.joined_late
+
+
+def die_when(condition):
+    threading.Thread(target=lambda: (until(condition), die()), daemon=True).start()
+
+
+def dies_in_constructor(rank, nccl):
+    if rank == 2:
+        nccl.faults.constructor_hangs = True
+        die_when(lambda: not nccl.faults.constructor_hangs)
+
+
+def constructor_hangs(rank, nccl):
+    nccl.faults.constructor_hangs = rank == 2
+
+
+def abort_hangs(rank, nccl):
+    nccl.faults.abort_hangs = rank == 1
+    if rank == 2:
+        die()
+
+
+def dies_while_peers_connect(rank, nccl):
+    nccl.faults.group_blocks = True
+    if rank == 2:
+        die_when(lambda: not nccl.faults.group_blocks)
+
+
+def link_fails(rank, nccl):
+    nccl.faults.async_error = 6 * (rank == 1)
+
+
+FAULTS = {
+    each.__name__: each
+    for each in (
+        *(dies_in_constructor, constructor_hangs, abort_hangs),
+        *(dies_while_peers_connect, link_fails),
+    )
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "replaced", "text"),
+    [
+        ("dies_in_constructor", [2], "rank 2 was killed by SIGKILL"),
+        ("dies_while_peers_connect", [2], "rank 2 was killed by SIGKILL"),
+        ("abort_hangs", [1, 2], "rank 1 was removed because nccl did not abort in 1.5 s"),
+        ("constructor_hangs", None, "was removed because nccl did not connect in 1.5 s"),
+        ("link_fails", [1], "nccl failed among ranks (0, 1, 2), though none has died"),
+    ],
+)
+def test_the_job_outlives_it(jobs, doubled, fault, replaced, text):
+    job = jobs.start(steps, 3, fault, environment=doubled(3))
+    assert job.exit_code() == 0, job.output
+    late = [rank for rank, is_late in job.returned().items() if is_late]
+    assert len(job.returned()) == 3
+    assert len(late) == 1 if replaced is None else late == replaced, job.output
+    assert text in job.output
+
+
+def stuck_in_nccl(comm):
+    import cupy
+    from cupy.cuda import nccl
+
+    comm.all_reduce(cupy.ones(1)).wait()
+    nccl.faults.group_blocks = comm.rank == 1
+    with pytest.raises(ac.MembershipChanged, match="op_timeout"):
+        comm.all_reduce(cupy.ones(9, "f2")).wait()
+
+
+def test_a_hang_among_the_living_ends_at_op_timeout(jobs, doubled):
+    job = jobs.start(stuck_in_nccl, 2, op_timeout=2, environment=doubled(2))
+    assert len(job.results()) == 1
+    assert "all_reduce(float16 (9,), sum) has waited 1 s for rank" in job.output
+
+
+def message_after_leaving(comm):
+    import cupy
+
+    if comm.rank == 0:
+        comm.send(cupy.arange(5000), 1).wait()
+        mark("sender", os.getpid())
+        return None
+    pid = int(await_mark("sender"))
+    until(lambda: not os.path.exists(f"/proc/{pid}"))
+    time.sleep(0.1)
+    return comm.recv(0).wait().sum().item()
+
+
+def test_a_message_outlives_its_sender(jobs, gpus):
+    assert jobs.run(message_after_leaving, 2, environment=gpus(2))[1] == 5000 * 4999 // 2
