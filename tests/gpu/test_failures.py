@@ -4,11 +4,13 @@ import os
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import actorcomm as ac
 from actorcomm.transports import fabric
 from tests.comm import kills
+from tests.comm.places import library_of
 from tests.jobs import await_mark, die, mark, sync_until_size, until
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20]
@@ -35,12 +37,12 @@ def test_survivors_agree_and_results_are_exact(jobs, gpus, request, setting, on_
 
 def steps(comm, fault):
     """Three ranks count to 4 on their GPUs, and `fault` strikes the first processes in step 1."""
-    import cupy
     from cupy.cuda import nccl
 
+    cupy = library_of(comm)
     fabric.ABORT_DEADLINE_S = fabric.OPEN_DEADLINE_S = fabric.FAILURE_GRACE_S = 1.5
     fabric.RETURN_PATIENCE_S = 0.1
-    state, is_first = {"step": 0, "total": cupy.zeros(1000, "f2")}, not comm.joined_late
+    state, is_first = {"step": 0, "total": np.zeros(1000)}, not comm.joined_late
     while (state := sync_until_size(comm, state, 3))["step"] < 4:
         if is_first and state["step"] == (0 if "constructor" in fault else 1):
             is_first = False
@@ -51,7 +53,7 @@ def steps(comm, fault):
         except ac.MembershipChanged:
             assert set(x.tolist()) == {1}
             continue
-        state = {"step": state["step"] + 1, "total": state["total"] + x}
+        state = {"step": state["step"] + 1, "total": state["total"] + x.get()}
     assert set(state["total"].tolist()) == {12}
     return comm.joined_late
 
@@ -115,9 +117,9 @@ def test_the_job_outlives_it(jobs, doubled, fault, replaced, text):
 
 
 def stuck_in_nccl(comm):
-    import cupy
     from cupy.cuda import nccl
 
+    cupy = library_of(comm)
     comm.all_reduce(cupy.ones(1)).wait()
     nccl.faults.group_blocks = comm.rank == 1
     with pytest.raises(ac.MembershipChanged, match="op_timeout"):
@@ -133,6 +135,7 @@ def test_a_hang_among_the_living_ends_at_op_timeout(jobs, doubled):
 def message_after_leaving(comm):
     import cupy
 
+    assert comm.device != "cpu"
     if comm.rank == 0:
         comm.send(cupy.arange(5000), 1).wait()
         mark("sender", os.getpid())
