@@ -20,6 +20,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ACTORCOMM = [sys.executable, "-m", "actorcomm"]
+MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+# MPICH would otherwise listen on this machine's own network.
+MPI_ON_LOOPBACK = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
 PATIENCE_S = 90
 
 
@@ -57,13 +60,13 @@ def sync_until_size(comm, state, size, **options):
 
 
 class Node(subprocess.Popen):
-    """One `actorcomm` process. `host` is one of `tests.namespaces`, or None for this one."""
+    """One `actorcomm` or mpiexec. `host` is one of `tests.namespaces`, or None for this one."""
 
-    def __init__(self, log, arguments, environment, host):
+    def __init__(self, log, arguments, environment, host, program=ACTORCOMM):
         self._log = log
         with open(log, "w") as output:
             super().__init__(
-                [*(host.prefix if host else ()), *ACTORCOMM, *map(str, arguments)],
+                [*(host.prefix if host else ()), *program, *map(str, arguments)],
                 cwd=log.parent,
                 env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
                 stdout=output,
@@ -111,10 +114,19 @@ class Job:
         """Each node's in turn. All of them show the job's notices."""
         return "".join(node.output for node in self.nodes)
 
-    def command(self, *arguments, environment=None, host=None):
+    def command(self, *arguments, environment=None, host=None, program=ACTORCOMM):
         log = self.folder / f"output-{len(self.nodes)}"
-        self.nodes.append(Node(log, arguments, self.environment | (environment or {}), host))
+        environment = self.environment | (environment or {})
+        self.nodes.append(Node(log, arguments, environment, host, program))
         return self.nodes[-1]
+
+    def mpiexec(self, ranks, *flags, hosts=None):
+        """Start the ranks as MPI's users do. With `hosts`, each runs on its own entry."""
+        words = []
+        for host in hosts or [None] * ranks:
+            words += [":", "-n", 1, *(host.prefix if host else ()), sys.executable, *self._script]
+        program = [MPIEXEC, "-iface", "lo", *flags]
+        return self.command(*words[1:], environment=MPI_ON_LOOPBACK, program=program)
 
     def add_node(self, ranks, *flags, **where):
         return self.command("run", "-n", ranks, *flags, *self._script, **where)
@@ -161,6 +173,7 @@ class Launcher:
             for node in job.nodes:
                 node.kill()
                 node.wait()
+            _remove_mpich_files(job.folder)
         for reserved in self._reserved:
             reserved.close()
 
@@ -188,9 +201,14 @@ class Launcher:
         """`ranks` is a count, or a list with one for each node, in the order of their numbers.
 
         Every node gets the `flags`. They run on loopback, or one on each of the `hosts`.
+        With transport="mpi" there is a count, and the flags are for mpiexec.
         """
-        job, flags = self.prepare(function, *arguments, **options), ["--restarts", restarts, *flags]
+        job = self.prepare(function, *arguments, **options)
         job.environment = environment or {}
+        if options.get("transport") == "mpi":
+            job.mpiexec(ranks, *flags, hosts=hosts)
+            return job
+        flags = ["--restarts", restarts, *flags]
         if isinstance(ranks, int):
             job.add_node(ranks, *flags)
             return job
@@ -218,6 +236,20 @@ class Launcher:
         return self._jobs[-1]
 
 
+def _note_mpich_files():
+    """MPICH leaves these behind when it is killed, and only its ranks know which are theirs."""
+    import mpi4py.MPI  # noqa: F401
+
+    names = re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    mark(f"{os.getpid()}.mpich", "\n".join(names))
+
+
+def _remove_mpich_files(folder):
+    for note in folder.glob("*.mpich"):
+        for name in note.read_text().split():
+            Path(name).unlink(missing_ok=True)
+
+
 def _run_rank(path, name, arguments, options):
     import actorcomm as ac
 
@@ -240,5 +272,8 @@ def _run_rank(path, name, arguments, options):
 
 
 if __name__ == "__main__":
+    if "PMI_RANK" in os.environ:
+        _note_mpich_files()
     result = _run_rank(*json.loads(sys.argv[1]))
-    Path(f"{os.environ['ACTORCOMM_RANK']}.result").write_bytes(pickle.dumps(result))
+    rank = os.environ.get("ACTORCOMM_RANK") or os.environ["PMI_RANK"]
+    Path(f"{rank}.result").write_bytes(pickle.dumps(result))

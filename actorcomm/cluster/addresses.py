@@ -1,8 +1,12 @@
 """Reading addresses, and finding out where they lead."""
 
+import contextlib
+import fcntl
 import ipaddress
+import os
 import re
 import socket
+from collections.abc import Sequence
 
 from actorcomm.errors import InvalidArgument
 from actorcomm.protocol.joining import Address
@@ -11,6 +15,7 @@ DEFAULT_PORT = 29500
 LOOPBACK = "127.0.0.1"
 MAX_PORT = 65535
 
+_SIOCGIFADDR = 0x8915
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<other>[^:\[\]]*))(?::(?P<port>[0-9]+))?")
 
 
@@ -81,6 +86,26 @@ def local_end(peer: Address) -> str:
     with socket.socket(family_of(peer.host), socket.SOCK_DGRAM) as probe:
         probe.connect(peer)
         return str(probe.getsockname()[0])
+
+
+def choose_host(own: str, others: Sequence[str]) -> str:
+    """An address of this host that others can reach, from what each knows of its own.
+
+    Only nodes on the host of a founder that listens everywhere know none, and give "".
+    """
+    known = next(filter(None, others), None)
+    return own or (LOOPBACK if known is None else local_end(Address(known, DEFAULT_PORT)))
+
+
+def own_addresses() -> list[str]:
+    """The IPv4 address of each interface but loopback."""
+    found = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has none.
+                request = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
+                found.append(socket.inet_ntoa(request[20:24]))
+    return [ip for ip in found if not is_loopback(ip)]
 
 
 def _is_host(host: str) -> bool:

@@ -7,7 +7,8 @@ from actorcomm.cluster.secret import SECRET_VARIABLE
 from actorcomm.errors import Disconnected
 from actorcomm.protocol.messages import Member
 
-_OTHER_LAUNCHERS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_OTHER_LAUNCHERS = ("WORLD_SIZE", *_MPI_LAUNCHERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Ticket:
     secret: str = field(repr=False)
     local_rank: int = 0  # its place among the ranks of its node
     device: str | None = None  # if the node was given a list of them
+    host: str = ""  # the node's IP address, unless it listens everywhere and knows none
 
     def to_environment(self) -> dict[str, str]:
         return {
@@ -27,27 +29,35 @@ class Ticket:
             "ACTORCOMM_INCARNATION": str(self.member.incarnation),
             "ACTORCOMM_LOCAL_RANK": str(self.local_rank),
             "ACTORCOMM_DEVICE": self.device or "",
+            "ACTORCOMM_HOST": self.host,
             SECRET_VARIABLE: self.secret,
         }
+
+
+def find_other_launcher() -> str | None:
+    """A setting, as NAME=VALUE, by which another launcher says that it started several ranks."""
+    names = (name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") not in ("", "1"))
+    return next((f"{name}={os.environ[name]}" for name in names), None)
 
 
 def find_ticket() -> Ticket | None:
     """This process's ticket, or None in a job of one."""
     env = os.environ
     if "ACTORCOMM_NODE" not in env:
-        for name in _OTHER_LAUNCHERS:
-            if env.get(name, "1") not in ("", "1"):
-                raise Disconnected(
-                    f"{name}={env[name]} says that another launcher started this process, and "
-                    "each process would train alone. Start it with `actorcomm run -n N`, or "
-                    f"unset {name} for a job of one."
-                )
+        if setting := find_other_launcher():
+            name = setting.partition("=")[0]
+            mpi = 'pass transport="mpi" to connect(), ' if name in _MPI_LAUNCHERS else ""
+            raise Disconnected(
+                f"{setting} says that another launcher started this process, and each process "
+                f"would train alone. Start it with `actorcomm run -n N`, {mpi}or unset {name} for "
+                "a job of one."
+            )
         return None
     try:
         member = Member(int(env["ACTORCOMM_RANK"]), int(env["ACTORCOMM_INCARNATION"]))
         node, job, secret = env["ACTORCOMM_NODE"], env["ACTORCOMM_JOB"], env[SECRET_VARIABLE]
         local_rank, device = int(env["ACTORCOMM_LOCAL_RANK"]), env.get("ACTORCOMM_DEVICE") or None
-        return Ticket(node, job, member, secret, local_rank, device)
+        return Ticket(node, job, member, secret, local_rank, device, env.get("ACTORCOMM_HOST", ""))
     except (KeyError, ValueError) as error:
         raise Disconnected(
             f"ACTORCOMM_NODE is set, but another of the node's variables is missing or wrong "

@@ -19,6 +19,7 @@ from actorcomm.cluster.trunk import Trunk
 from actorcomm.errors import ActorcommError, Disconnected
 from actorcomm.node.console import Console
 from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
+from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
 from actorcomm.node.roles import Founder, Joiner
 from actorcomm.protocol.actions import Say
@@ -52,10 +53,12 @@ class Node(Actor[Event | Order]):
         secret: str,
         listener: socket.socket | None,
         console: Console,
+        start: Starter,
         on_end: Callable[[End | Reason], None],
     ) -> None:
         self._name, self._options, self._keys = name, options, Keys(secret)
         self._listener, self._console, self._on_end = listener, console, on_end
+        self._start = start
         self._context = zmq.asyncio.Context()
         self._gate: Gate | None = None
         self._place: _Place | None = None
@@ -177,11 +180,23 @@ class Node(Actor[Event | Order]):
         options = self._options
         listener = listen_for_payloads(interface, options.advertise, options.ports)
         bound = address_of(listener)
-        ranks = Ranks(options, job, self._keys, listener, self._console, self._post, self.spawn)
+        own_host = next((ip for ip in (bound.host, interface) if not is_wildcard(ip)), "")
+        ranks = Ranks(
+            options,
+            job,
+            self._keys,
+            listener,
+            own_host,
+            self._start,
+            self._console,
+            self._post,
+            self.spawn,
+        )
         own_address = Address(_from_here(bound.host), bound.port)
         advertised = Address(options.advertise or host, bound.port)
         self._place = _Place(make_role(), ranks, _from_here(founders_host), own_address, advertised)
-        self._place.role.submit(Joining(options.ranks, advertised, options.terms))
+        joining = Joining(options.ranks, advertised, options.terms, options.first_rank)
+        self._place.role.submit(joining)
         return self._place
 
 

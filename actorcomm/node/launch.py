@@ -4,6 +4,8 @@ import asyncio
 import resource
 import signal
 import socket
+from collections.abc import Sequence
+from functools import partial
 
 from actorcomm.actors import Child, Reason, Supervisor, run
 from actorcomm.cluster.listeners import listen_for_nodes
@@ -12,6 +14,7 @@ from actorcomm.errors import ActorDied, InvalidArgument
 from actorcomm.node.actor import Node
 from actorcomm.node.console import Console
 from actorcomm.node.options import NodeOptions
+from actorcomm.node.process import Starter, spawn_rank
 from actorcomm.protocol.events import Interrupted
 from actorcomm.protocol.orders import End
 
@@ -21,11 +24,28 @@ AMPLE_DESCRIPTORS = 65_536
 
 def run_node(options: NodeOptions) -> int:
     """Run supervised ranks until this node's part in the job ends, and return its exit code."""
-    _allow_descriptors(descriptors_for(options.ranks))
     console, secret, listener = Console(), find_secret(), None
     if options.listen is not None:
         listener = listen_for_nodes(options.listen, options.ports, console.say)
-    end, interruption = run(_supervise(options, secret, listener, console))
+    stopped_by = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        stopped_by.append(signal.SIGHUP)
+    start = partial(spawn_rank, options, console)
+    return serve(options, secret, listener, console, start, stopped_by)
+
+
+def serve(
+    options: NodeOptions,
+    secret: str,
+    listener: socket.socket | None,
+    console: Console,
+    start: Starter,
+    stopped_by: Sequence[int],
+) -> int:
+    """The life of any node, however it comes by its ranks."""
+    _allow_descriptors(descriptors_for(options.ranks))
+    node = {"options": options, "secret": secret, "listener": listener, "console": console}
+    end, interruption = run(_supervise(node | {"start": start}, stopped_by))
     console.drain(patient=interruption is None)
     for line in end.last_words:
         console.say(line)
@@ -36,14 +56,11 @@ def run_node(options: NodeOptions) -> int:
     return end.code
 
 
-async def _supervise(
-    options: NodeOptions, secret: str, listener: socket.socket | None, console: Console
-) -> tuple[End, int | None]:
+async def _supervise(node: dict[str, object], stopped_by: Sequence[int]) -> tuple[End, int | None]:
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[End | Reason] = loop.create_future()
     received: list[int] = []
-    kwargs = {"name": "node", "options": options, "secret": secret, "listener": listener}
-    kwargs |= {"console": console, "on_end": ended.set_result}
+    kwargs = node | {"name": "node", "on_end": ended.set_result}
     supervisor = Supervisor([Child("node", Node, kwargs=kwargs, restart="temporary")])
 
     def interrupt(number: int) -> None:
@@ -51,9 +68,8 @@ async def _supervise(
         supervisor["node"].cast(Interrupted(number))
 
     async with supervisor:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(number, interrupt, int(number))
+        for number in stopped_by:
+            loop.add_signal_handler(number, interrupt, int(number))
         end = await ended
     if isinstance(end, str):
         raise ActorDied("node", end, delivered=True)

@@ -29,6 +29,7 @@ class NodeOptions:
     join_timeout: float = DEFAULT_JOIN_TIMEOUT_S
     terms: NodeTerms = field(default_factory=NodeTerms)
     devices: Sequence[str] = ()  # one for each rank, as `parse_device` gives them
+    first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join

@@ -7,10 +7,30 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
+from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import STDERR, STDOUT, Console, start_thread
+from actorcomm.node.options import NodeOptions
 
 LAST_WORDS_S = 0.2
+
+
+class Process(Protocol):
+    def signal_group(self, number: int) -> None: ...
+
+
+# Gets a ticket to its process, and has any thread report that one's exit. Raises OSError.
+Starter = Callable[[Ticket, Callable[[int], None]], Process]
+
+
+def spawn_rank(
+    options: NodeOptions, console: Console, ticket: Ticket, on_exit: Callable[[int], None]
+) -> Process:
+    threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
+    environment = defaults | os.environ | ticket.to_environment()
+    return RankProcess(options.command, environment, ticket.member.rank, console, on_exit)
 
 
 class RankProcess:
@@ -38,7 +58,7 @@ class RankProcess:
                 pass_fds=[lifeline],
                 start_new_session=True,
             )
-            _arm(lifeline, self._process.pid)
+            arm(lifeline, -self._process.pid)
         except BaseException:
             os.close(self._lifeline)
             raise
@@ -69,11 +89,11 @@ class RankProcess:
         on_exit(code)
 
 
-def _arm(lifeline: int, group: int) -> None:
-    """Have the kernel kill the group when the pipe's other end closes, as it does if we are killed.
+def arm(lifeline: int, owner: int) -> None:
+    """Have the kernel kill `owner` when the pipe's other end closes, as it does if we are killed.
 
-    A parent-death signal would reach the rank but not its children.
+    A negative one is a group. A parent-death signal would reach the rank but not its children.
     """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, owner)
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import secrets
 import signal
 import socket
@@ -16,7 +15,7 @@ from actorcomm.cluster.switchboard import Switchboard
 from actorcomm.node.console import Console
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.patchbay import Patchbay
-from actorcomm.node.process import RankProcess
+from actorcomm.node.process import Process, Starter
 from actorcomm.protocol import actions, events, messages, orders
 from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
@@ -38,18 +37,20 @@ class Ranks:
         job: str,
         keys: Keys,
         payload_listener: socket.socket,
+        host: str,
+        start: Starter,
         console: Console,
         report: Callable[[events.Event], None],
         spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
     ) -> None:
         self._options, self._keys, self._console = options, keys, console
-        self._report, self._run = report, spawn
+        self._host, self._start, self._report, self._run = host, start, report, spawn
         # It names the broker's socket, so nodes that share a host cannot use the job's.
         self._id = secrets.token_hex(12)
         self._broker = Broker(self._id, keys.broker_token)
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
         self._switchboard = Switchboard(keys, options.ranks)
-        self._processes: dict[Member, RankProcess] = {}
+        self._processes: dict[Member, Process] = {}
         self._local_ranks: dict[int, int] = {}
         self._call_numbers = itertools.count()
         self._unanswered: dict[int, tuple[bytes, messages.Hello]] = {}
@@ -131,14 +132,10 @@ class Ranks:
             return
         local_rank = self._local_ranks.setdefault(member.rank, len(self._local_ranks))
         device = self._options.devices[local_rank] if self._options.devices else None
-        endpoint = self._switchboard.endpoint
-        ticket = Ticket(endpoint, self._id, member, self._keys.secret, local_rank, device)
-        threads = max(1, len(os.sched_getaffinity(0)) // self._options.ranks)
-        defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
-        environment = defaults | os.environ | ticket.to_environment()
-        command = self._options.command
+        endpoint, secret = self._switchboard.endpoint, self._keys.secret
+        ticket = Ticket(endpoint, self._id, member, secret, local_rank, device, self._host)
         try:
-            process = RankProcess(command, environment, member.rank, self._console, exited)
+            process = self._start(ticket, exited)
         except OSError as error:
             self._console.say(f"cannot start rank {member.rank}: {error}")
             exited(CANNOT_EXECUTE)
@@ -177,7 +174,7 @@ class Ranks:
         self._signal_all(signal.SIGKILL)
 
 
-async def _hold_back(replacement: RankProcess) -> None:
+async def _hold_back(replacement: Process) -> None:
     """Leave the cores to the survivors while they fill the new view's memory."""
     replacement.signal_group(signal.SIGSTOP)
     await asyncio.sleep(HEAD_START_S)

@@ -67,6 +67,11 @@ class Coordinator:
     def _size(self) -> int:
         return self.job.size if self.job else sum(node.ranks for node in self._nodes.values())
 
+    @property
+    def _is_adopted(self) -> bool:
+        """Another launcher's job does not outlive the death of a rank."""
+        return FOUNDER in self._nodes and self._nodes[FOUNDER].first_rank is not None
+
     def _react(self, node: int, event: events.Event) -> None:
         job = self.job
         match event:
@@ -113,7 +118,8 @@ class Coordinator:
                 self._tell_all(Say(f"the job is running, so {who} will come in at a sync(state)"))
             self._route(self.job, spawns)
         elif self._size >= self._min_ranks:
-            places = [number for number, each in self._nodes.items() for _ in range(each.ranks)]
+            nodes = sorted(self._nodes.items(), key=lambda item: item[1].first_rank or 0)
+            places = [number for number, each in nodes for _ in range(each.ranks)]
             self.job = Job(len(places), self._restarts, places)
             self._publish_directory()
             self._route(self.job, self.job.start())
@@ -153,6 +159,8 @@ class Coordinator:
                     self._say_who_is_missing()
         if job is not None and job.ended:
             self._end(End(job.exit_code, _list_failures(job) if job.exit_code else ()))
+        elif job is not None and self._is_adopted and any(each.code for each in job.failures):
+            self._end(End(FAILED, _list_failures(job)))
 
     def _remove(self, node: int) -> None:
         self._leaving.pop(node, None)

@@ -10,6 +10,7 @@ class Joining(Message, frozen=True):
     ranks: int
     address: Address  # where it takes payload connections
     terms: NodeTerms
+    first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
 
 
 class Calling(Message, frozen=True):

@@ -12,6 +12,8 @@ from actorcomm.protocol.membership import Membership
 from actorcomm.protocol.messages import LEFT, Member, NoHolder, Terms
 from actorcomm.protocol.stalls import Stalls
 
+UNKNOWN_CODE = 257  # of a process that is not its node's child; a shell sees 1
+
 
 def name_signal(number: int) -> str:
     names = {int(known): known.name for known in signal.Signals}
@@ -19,6 +21,8 @@ def name_signal(number: int) -> str:
 
 
 def describe_exit(code: int) -> str:
+    if code == UNKNOWN_CODE:
+        return "has died"
     return f"exited with code {code}" if code >= 0 else f"was killed by {name_signal(-code)}"
 
 

@@ -103,7 +103,7 @@ class Connection:
     def _begin(self) -> RankTree:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
-        venue = find_venue()
+        venue = find_venue(self._settings.terms.transport, self._settings.op_timeout)
         venue.take_device(self._device)
         self._tree = RankTree(venue, self._settings)
         _open[self] = this_thread.platform

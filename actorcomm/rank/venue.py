@@ -5,14 +5,17 @@ from typing import Protocol
 
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
+from actorcomm.cluster.addresses import choose_host
 from actorcomm.cluster.environment import Ticket, find_ticket
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.uplink import NodeUplink, Uplink
+from actorcomm.rank.mpi_world import join_mpi_world
 from actorcomm.transports import assembly
 from actorcomm.transports.assembly import Seating
 from actorcomm.transports.base import Transport
 from actorcomm.transports.broker import LASTING, BrokerClient
 from actorcomm.transports.courier import Courier, LinkCourier, Mailroom
+from actorcomm.transports.gloo import Gloo
 from actorcomm.transports.library import Library
 from actorcomm.transports.nccl import Nccl
 
@@ -37,8 +40,8 @@ class Venue(Protocol):
 class ProcessVenue:
     """A process of a node's, or without a ticket, a job of one."""
 
-    def __init__(self, ticket: Ticket | None) -> None:
-        self._ticket = ticket
+    def __init__(self, ticket: Ticket | None, op_timeout: float) -> None:
+        self._ticket, self._op_timeout = ticket, op_timeout
 
     def take_device(self, named: str | None) -> None:
         if (ticket := self._ticket) is None:
@@ -49,6 +52,10 @@ class ProcessVenue:
     def open_library(self, transport: str) -> Library | None:
         if transport in ("auto", "nccl"):
             return Nccl(this_rank.require())
+        if transport == "gloo":
+            return Gloo(self._ticket.host if self._ticket else "", choose_host, self._op_timeout)
+        if transport == "mpi":
+            return join_mpi_world().library
         return None
 
     def open_uplink(self) -> Uplink:
@@ -70,8 +77,11 @@ class ProcessVenue:
 assigned_venue: ContextVar[Venue | None] = ContextVar("assigned_venue", default=None)
 
 
-def find_venue() -> Venue:
-    return assigned_venue.get() or ProcessVenue(find_ticket())
+def find_venue(transport: str, op_timeout: float) -> Venue:
+    if (assigned := assigned_venue.get()) is not None:
+        return assigned
+    ticket = join_mpi_world().ticket if transport == "mpi" else find_ticket()
+    return ProcessVenue(ticket, op_timeout)
 
 
 def _broker(ticket: Ticket, session: int, view: int) -> BrokerClient:

@@ -1,0 +1,106 @@
+"""Ranks that another launcher has started, and that a node watches as if they were its own."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from actorcomm.cluster.embedding import GOODBYE
+from actorcomm.cluster.environment import Ticket
+from actorcomm.node.console import start_thread
+from actorcomm.node.process import arm
+from actorcomm.protocol.job import UNKNOWN_CODE
+from actorcomm.protocol.orders import FAILED
+
+
+class Adoption:
+    """Takes the calls of the processes in `pids`, which are in the order of their ranks."""
+
+    def __init__(self, pids: Sequence[int], listener: socket.socket) -> None:
+        self._processes = [AdoptedProcess(pid) for pid in pids]
+        start_thread(self._accept, listener, dict(zip(pids, self._processes, strict=True)))
+
+    def start(self, ticket: Ticket, on_exit: Callable[[int], None]) -> "AdoptedProcess":
+        process = self._processes[ticket.local_rank]
+        process.adopt(ticket, on_exit)
+        return process
+
+    @staticmethod
+    def _accept(listener: socket.socket, awaited: dict[int, "AdoptedProcess"]) -> None:
+        with listener:
+            listener.setblocking(True)
+            while awaited:
+                connection = listener.accept()[0]
+                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if (process := awaited.pop(struct.unpack("iII", credentials)[0], None)) is None:
+                    connection.close()
+                else:
+                    process.attach(connection)
+
+
+class AdoptedProcess:
+    """It has ended well once it says goodbye, though it may then still wait for its launcher.
+
+    Only a parent learns an exit code, so any other end has `UNKNOWN_CODE`.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._pidfd = pid, os.pidfd_open(pid)
+        self._lock = threading.Lock()
+        self._lifeline, self._other_end = os.pipe()
+        self._connection: socket.socket | None = None
+        self._ticket: Ticket | None = None
+        self._on_exit: Callable[[int], None] | None = None
+        self._has_ended = False
+        start_thread(self._await_exit)
+
+    def attach(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._connection = connection
+            self._send_ticket()
+        start_thread(self._await_goodbye, connection)
+
+    def adopt(self, ticket: Ticket, on_exit: Callable[[int], None]) -> None:
+        with self._lock:
+            self._ticket, self._on_exit = ticket, on_exit
+            self._send_ticket()
+
+    def signal_group(self, number: int) -> None:
+        """Only the rank itself gets it. Its group is the launcher's business."""
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            if not self._has_ended:
+                signal.pidfd_send_signal(self._pidfd, number)
+
+    def _send_ticket(self) -> None:
+        if self._connection is not None and self._ticket is not None:
+            packet = msgspec.msgpack.encode(self._ticket)
+            with contextlib.suppress(OSError):
+                arm(self._lifeline, self._pid)
+                socket.send_fds(self._connection, [packet], [self._lifeline])
+
+    def _await_goodbye(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            if connection.recv(1) == GOODBYE:
+                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, 0)  # It may now outlive the node.
+                self._end(0)
+
+    def _await_exit(self) -> None:
+        poll = select.poll()
+        poll.register(self._pidfd, select.POLLIN)
+        poll.poll()
+        self._end(UNKNOWN_CODE)
+
+    def _end(self, code: int) -> None:
+        with self._lock:
+            if self._on_exit is None:  # The job cannot start without this rank.
+                os._exit(FAILED)
+            if not self._has_ended:
+                self._has_ended = True
+                self._on_exit(code)

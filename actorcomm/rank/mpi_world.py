@@ -1,0 +1,59 @@
+"""A process's part in a job that mpiexec or srun has started. It lasts until the process exits."""
+
+import atexit
+import functools
+import os
+import sys
+import time
+from typing import Any
+
+from actorcomm.cluster.embedding import embed
+from actorcomm.cluster.environment import Ticket, find_other_launcher
+from actorcomm.errors import Disconnected, Unavailable
+from actorcomm.transports.mpi import Mpi, load_mpi
+
+LAST_WORDS_S = 1.0  # for every rank's traceback to get out, before an abort ends them all
+_COMMAND = "`mpiexec -n N python SCRIPT`"
+
+_started_in: list[int] = []  # the process that uses MPI, which a forked child must not
+
+
+class MpiWorld:
+    def __init__(self) -> None:
+        if "ACTORCOMM_NODE" in os.environ:
+            raise Unavailable(
+                'transport="mpi" needs ranks that share an MPI world, which those of '
+                f"`actorcomm run` do not. Start the job with {_COMMAND}."
+            )
+        world = load_mpi().COMM_WORLD
+        if world.size == 1 and (setting := find_other_launcher()):
+            raise Disconnected(
+                f"{setting} says that a launcher started several processes, but MPI sees only this "
+                f"one. Use {_COMMAND} with the mpiexec of the MPI library that mpi4py loads, or "
+                "give srun its --mpi option."
+            )
+        self.rank: int = world.rank
+        self.ticket: Ticket | None = None
+        self._world: Any = world.Dup()
+        self.library = Mpi(self._world)
+        if world.size > 1:
+            _started_in.append(os.getpid())
+            self.ticket = embed(self)
+
+    def all_gather(self, value: bytes) -> list[bytes]:
+        return list(self._world.allgather(value))
+
+
+@functools.cache
+def join_mpi_world() -> MpiWorld:
+    return MpiWorld()
+
+
+@atexit.register  # On import, so that it runs after open connections have been left.
+def _abort_after_exception() -> None:
+    """MPI_Finalize would wait for ranks that may be waiting for this one."""
+    if os.getpid() in _started_in and hasattr(sys, "last_value"):
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(sys.last_value)
+        time.sleep(LAST_WORDS_S)
