@@ -141,10 +141,10 @@ class _Clique:
         )
 
     def abort(self) -> None:
-        # After a halt, a peer may have begun a call that this member never will. Its messages
-        # would be taken for those of the next communicator to get this one's id.
-        if not (self._meeting.halted.is_set() or self._mpi.Is_finalized()):
-            self._communicator.Free()
+        """The communicator is not freed, since a peer may have begun a call that we never will.
+
+        Its messages would be taken for those of the next communicator to get this one's id.
+        """
 
     def _op(self, op: str) -> Any:
         return getattr(self._mpi, _OPS[op])

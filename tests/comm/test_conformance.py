@@ -9,6 +9,8 @@ SETTINGS = {
     "tcp": {"ranks": 9, "transport": "tcp"},
     "both": {"ranks": [4, 2, 3]},
     "tls": {"ranks": [2, 1], "flags": ["--tls"]},
+    "gloo": {"ranks": 3, "transport": "gloo"},
+    "mpi": {"ranks": 3, "transport": "mpi"},
 }
 
 

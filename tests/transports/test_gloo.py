@@ -1,0 +1,90 @@
+"""`transport="gloo"`. The conformance and kill tests have a setting for it too."""
+
+import os
+import time
+
+import numpy as np
+import psutil
+
+import actorcomm as ac
+from tests.jobs import await_mark, mark, until
+from tests.transports import libraries
+
+
+def held():
+    own = psutil.Process()
+    names = [name_of(thread) for thread in own.threads()]
+    return sum("gloo" in name for name in names), len(own.net_connections("tcp"))
+
+
+def name_of(thread):
+    try:
+        with open(f"/proc/self/task/{thread.id}/comm") as file:
+            return file.read()
+    except OSError:  # The thread has just ended.
+        return ""
+
+
+def beside_torchs_own_group():
+    import torch
+    import torch.distributed as dist
+
+    with ac.connect(transport="gloo") as comm:
+        libraries.check_all(comm, "gloo")
+        assert not dist.is_initialized()
+        assert held()[0] > 0
+        assert {link.laddr.ip for link in psutil.Process().net_connections()} == {"127.0.0.1"}
+    until(lambda: held() == (0, 0), "Gloo's threads and sockets to go")
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=comm.rank, world_size=3)
+    with ac.connect(transport="gloo") as comm:
+        libraries.check_every_collective(comm, "gloo")
+    dist.all_reduce(total := torch.tensor(comm.rank + 1))
+    dist.destroy_process_group()
+    return int(total)
+
+
+def test_gloo_carries_all_and_leaves_nothing_but_the_users_own_group(jobs):
+    job = jobs.start(beside_torchs_own_group, 3)
+    assert job.results() == dict.fromkeys(range(3), 6)
+    assert job.output == ""
+
+
+def reduce_until_alone(comm):
+    x = np.ones(3_000_000)
+    operation = comm.all_reduce(x)
+    assert (operation.wait() == 2).all()
+    ends = {link.laddr.ip for link in psutil.Process().net_connections()}
+    mark(f"running {comm.rank}")
+    while (total := comm.all_reduce(x).wait())[0] == 2:
+        time.sleep(0.001)
+    assert (total == 1).all()
+    return operation.algorithm, ends
+
+
+def test_between_hosts_of_which_one_is_lost_in_silence(jobs, network):
+    """The founder listens everywhere, so it has to learn its own address from its peer's."""
+    first, second = network(2)
+    job = jobs.prepare(reduce_until_alone, transport="gloo", on_failure="shrink")
+    flags = ["--node-timeout", 2]
+    founder = job.add_node(1, "--listen", "0.0.0.0", "--min-ranks", 2, *flags, host=first)
+    job.add_node(1, "--join", first.address, *flags, host=second)
+    for rank in range(2):
+        await_mark(job.folder / f"running {rank}")
+    assert min(second.traffic()) > 24_000_000
+    second.unplug()
+    assert founder.exit_code() == 0, job.output
+    assert job.returned() == {0: ("gloo", {"127.0.0.1", first.address})}
+    assert "terminate called" not in job.output
+
+
+def test_without_torch():
+    said = libraries.run_alone("gloo", "sys.modules['torch'] = None")
+    assert said.startswith('Unavailable transport="gloo" needs torch, and it is not installed')
+    assert "pip install '.[torch]'" in said
+
+
+def test_an_interface_that_is_not_there():
+    said = libraries.run_alone("gloo", GLOO_SOCKET_IFNAME="lo,absent0")
+    assert said.startswith("Unavailable GLOO_SOCKET_IFNAME names 'absent0'")
