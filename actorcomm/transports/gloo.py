@@ -53,7 +53,7 @@ class Gloo:
     def __init__(
         self, host: str, choose_host: Callable[[str, Sequence[str]], str], op_timeout: float
     ) -> None:
-        self._torch, self._host, self._choose_host = load_torch(), host, choose_host
+        self._host, self._choose_host = host, choose_host
         self._timeout = timedelta(seconds=op_timeout + TIMEOUT_MARGIN_S)
         self._interfaces = [*filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))]
         known = [name for _, name in socket.if_nameindex()]
@@ -63,6 +63,7 @@ class Gloo:
                     f"GLOO_SOCKET_IFNAME names {name!r}, and this host has only "
                     f"{', '.join(known)}. Name one of those, or unset it."
                 )
+        self._torch = load_torch()
 
     def reduces(self, dtype: DType, op: str) -> bool:
         """Its min and max of floats drop a NaN."""

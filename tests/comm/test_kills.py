@@ -22,6 +22,8 @@ RANKS = 4
 SIZES = [8, 8, 1 << 10, 1 << 10, 64 << 10, 64 << 10, 1 << 20, 1 << 20, 4 << 20, 25 << 20]
 MODES = ["raise", "shrink"]
 SETTINGS = {"shm": (RANKS, "auto"), "tcp": (RANKS, "tcp"), "nodes": ([2, 1, 1], "auto")}
+CASES = [(setting, mode) for setting in SETTINGS for mode in MODES]
+KILLS_PER_GLOO_KILL = 12  # Each replacement has to import torch.
 
 
 class KillTimer:
@@ -94,25 +96,27 @@ def kill_rounds(comm, rounds, seed):
 
 def choose_rounds(config, setting, on_failure):
     """The two modes share out the kinds. However few kills are asked for, a transport gets all."""
-    count = math.ceil(config.getoption("kills") / len(SETTINGS) / len(MODES))
+    count = math.ceil(
+        config.getoption("kills") / (KILLS_PER_GLOO_KILL if setting == "gloo" else len(CASES))
+    )
     rng = random.Random(f"{config.getoption('kill_seed')} {setting}")
     kinds = rng.sample(range(len(BURSTS)), len(BURSTS))
     halves = kinds[::2], kinds[1::2]
     own, other = halves if on_failure == MODES[0] else reversed(halves)
-    count = count if setting == "nodes" else max(count, len(own))
+    count = count if setting in ("nodes", "gloo") else max(count, len(own))
     rng = random.Random(f"{rng.random()} {on_failure}")
     return [((own + other)[n % len(kinds)], rng.choice(SIZES)) for n in range(count)]
 
 
-@pytest.mark.parametrize("on_failure", MODES)
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(("setting", "on_failure"), [*CASES, ("gloo", "shrink")])
 def test_survivors_agree_and_results_are_exact(jobs, request, setting, on_failure):
     rounds = choose_rounds(request.config, setting, on_failure)
     seed = f"{request.config.getoption('kill_seed')} {setting} {on_failure}"
-    ranks, transport = SETTINGS[setting]
+    ranks, transport = SETTINGS.get(setting, (RANKS, setting))
     options = {"restarts": len(rounds), "on_failure": on_failure, "transport": transport}
     job = jobs.start(kill_rounds, ranks, rounds, seed, **options)
     assert len(job.results(timeout=60 + 10 * len(rounds))) == RANKS
+    assert "terminate called" not in job.output
 
     tries = defaultdict(list)
     for log in job.folder.glob("*.log"):

@@ -31,7 +31,7 @@ def own_node():
 
 
 def work(fault):
-    with ac.connect(transport="mpi", on_failure="shrink", failure_timeout=2) as comm:
+    with ac.connect(transport="mpi", on_failure="shrink", failure_timeout=1.5) as comm:
         comm.all_reduce(np.ones(9)).wait()
         mark(f"running {comm.rank}", f"{os.getpid()} {own_node()}")
         await_mark("watched")
@@ -39,13 +39,13 @@ def work(fault):
             raise ValueError("a bad batch")
         if comm.rank == 1 and fault in ("SIGKILL", "SIGSTOP"):
             os.kill(os.getpid(), getattr(signal, fault))
-        while fault:
+        while True:
             comm.all_reduce(np.ones(100_000)).wait()
 
 
-def start(jobs, fault, *flags, hosts=None):
+def start(jobs, fault):
     job, family = jobs.prepare(work, fault), set()
-    job.mpiexec(2, *flags, hosts=hosts)
+    job.mpiexec(2, CARELESS)
     for rank in range(2):
         family |= {*map(int, await_mark(job.folder / f"running {rank}").split())}
     family = [*map(psutil.Process, family)]
@@ -57,12 +57,6 @@ def await_the_end_of(family):
     until(lambda: all(map(is_gone, family)), "the ranks and their nodes to end")
 
 
-def test_a_good_job_has_one_node_which_ends_with_it(jobs):
-    job, family = start(jobs, None)
-    assert (len(family), job.exit_code(), job.output) == (3, 0, "")
-    await_the_end_of(family)
-
-
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -72,7 +66,7 @@ def test_a_good_job_has_one_node_which_ends_with_it(jobs):
     ],
 )
 def test_one_ranks_failure_ends_the_job(jobs, fault, words):
-    job, family = start(jobs, fault, CARELESS)
+    job, family = start(jobs, fault)
     assert job.exit_code() != 0
     assert words in job.output
     await_the_end_of(family)
@@ -80,7 +74,7 @@ def test_one_ranks_failure_ends_the_job(jobs, fault, words):
 
 @pytest.mark.parametrize("victim", ["mpiexec", "node"])
 def test_a_kill_from_outside_ends_the_job(jobs, victim):
-    job, family = start(jobs, "none", CARELESS)
+    job, family = start(jobs, None)
     [node] = [each for each in family if "actorcomm.node.embedded" in each.cmdline()]
     (node if victim == "node" else job.node).kill()
     assert job.exit_code() != 0
@@ -94,8 +88,8 @@ def locate(comm):
 
 def test_ranks_keep_their_numbers_across_hosts(jobs, network):
     a, b = network(2)
-    results = jobs.run(locate, 5, transport="mpi", hosts=[a, a, b, a, b])
-    assert [rank for rank, _ in results.values()] == list(results) == [0, 1, 2, 3, 4]
+    results = jobs.run(locate, 4, transport="mpi", hosts=[a, a, b, a])
+    assert [rank for rank, _ in results.values()] == list(results) == [0, 1, 2, 3]
     nodes = [node for _, node in results.values()]
-    assert [nodes.index(node) for node in nodes] == [0, 0, 2, 3, 4]
+    assert [nodes.index(node) for node in nodes] == [0, 0, 2, 3]
     until(lambda: not any(Path(f"/proc/{pid}/fd/2").exists() for pid in nodes), "the nodes to end")

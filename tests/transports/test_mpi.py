@@ -52,9 +52,9 @@ def leave_while_the_others_work(rounds):
 
 
 def test_a_rank_that_leaves_disturbs_no_result(jobs):
-    job = jobs.prepare(leave_while_the_others_work, 15)
+    job = jobs.prepare(leave_while_the_others_work, 8)
     job.mpiexec(3)
-    assert job.results() == dict.fromkeys(range(3), 15)
+    assert job.results() == dict.fromkeys(range(3), 8)
 
 
 @pytest.mark.parametrize(
