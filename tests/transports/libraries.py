@@ -67,17 +67,32 @@ def check_all(comm, name):
     comm.barrier().wait()
 
 
-def run_alone(transport, preamble="", **environment):
+ALONE = """
+import sys
+
+transport, hidden = sys.argv[1:]
+
+class Hider:
+    def find_spec(name, path, target=None):
+        if name == hidden:
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, Hider)
+import actorcomm as ac, numpy as np
+
+assert not {"torch", "mpi4py"} & set(sys.modules)
+try:
+    with ac.connect(transport=transport) as comm:
+        print(comm.all_reduce(np.arange(3)).wait())
+except ac.ActorcommError as error:
+    print(type(error).__name__, error)
+"""
+
+
+def run_alone(transport, hidden="", **environment):
     """What a job of one prints: its sum, or the error of its connect()."""
-    script = (
-        f"import sys\n{preamble}\nimport actorcomm as ac, numpy as np\n"
-        "assert not any(sys.modules.get(name) for name in ('torch', 'mpi4py.MPI'))\n"
-        f"try:\n with ac.connect(transport={transport!r}) as comm:\n"
-        "  print(comm.all_reduce(np.arange(3)).wait())\n"
-        "except ac.ActorcommError as error:\n print(type(error).__name__, error)"
-    )
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
-    command = [sys.executable, "-c", script]
+    command = [sys.executable, "-c", ALONE, transport, hidden]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()

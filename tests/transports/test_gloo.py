@@ -80,7 +80,7 @@ def test_between_hosts_of_which_one_is_lost_in_silence(jobs, network):
 
 
 def test_without_torch():
-    said = libraries.run_alone("gloo", "sys.modules['torch'] = None")
+    said = libraries.run_alone("gloo", hidden="torch")
     assert said.startswith('Unavailable transport="gloo" needs torch, and it is not installed')
     assert "pip install '.[torch]'" in said
 

@@ -58,10 +58,10 @@ def test_a_rank_that_leaves_disturbs_no_result(jobs):
 
 
 @pytest.mark.parametrize(
-    ("preamble", "environment", "expected"),
+    ("hidden", "environment", "expected"),
     [
         ("", {}, "[0 1 2]"),
-        ("sys.modules['mpi4py'] = None", {}, "not installed. Run `pip install '.[mpi]'`"),
+        ("mpi4py", {}, "not installed. Run `pip install '.[mpi]'`"),
         ("", {"MPI4PY_LIBMPI": os.devnull}, "no MPI library that it can use"),
         ("", {"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "needs MPI_THREAD_MULTIPLE"),
         ("", {"SLURM_STEP_NUM_TASKS": "4"}, "but MPI sees only this one"),
@@ -69,8 +69,8 @@ def test_a_rank_that_leaves_disturbs_no_result(jobs):
     ],
     ids=["alone", "no mpi4py", "no MPI", "no threads", "no common world", "actorcomm run"],
 )
-def test_without_mpiexec(preamble, environment, expected):
-    assert expected in libraries.run_alone("mpi", preamble, **environment, **MPI_ON_LOOPBACK)
+def test_without_mpiexec(hidden, environment, expected):
+    assert expected in libraries.run_alone("mpi", hidden, **environment, **MPI_ON_LOOPBACK)
 
 
 def test_other_transports_point_to_this_one_under_mpis_launchers():
