@@ -14,8 +14,7 @@ from actorcomm.transports.mpi import Mpi, load_mpi
 
 LAST_WORDS_S = 1.0  # for every rank's traceback to get out, before an abort ends them all
 _COMMAND = "`mpiexec -n N python SCRIPT`"
-
-_started_in: list[int] = []  # the process that uses MPI, which a forked child must not
+_OWN_PID = os.getpid()  # A forked child must not abort its parent's job.
 
 
 class MpiWorld:
@@ -37,7 +36,6 @@ class MpiWorld:
         self._world: Any = world.Dup()
         self.library = Mpi(self._world)
         if world.size > 1:
-            _started_in.append(os.getpid())
             self.ticket = embed(self)
 
     def all_gather(self, value: bytes) -> list[bytes]:
@@ -51,8 +49,11 @@ def join_mpi_world() -> MpiWorld:
 
 @atexit.register  # On import, so that it runs after open connections have been left.
 def _abort_after_exception() -> None:
-    """MPI_Finalize would wait for ranks that may be waiting for this one."""
-    if os.getpid() in _started_in and hasattr(sys, "last_value"):
+    """MPI_Finalize would wait for ranks that may be waiting for this one, even in connect()."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or os.getpid() != _OWN_PID or not hasattr(sys, "last_value"):
+        return
+    if mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
         from mpi4py.run import set_abort_status
 
         set_abort_status(sys.last_value)

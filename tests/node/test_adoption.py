@@ -72,6 +72,20 @@ def test_one_ranks_failure_ends_the_job(jobs, fault, words):
     await_the_end_of(family)
 
 
+def fail_early():
+    if os.environ["PMI_RANK"] == "1":
+        raise ValueError("no such data")
+    with ac.connect(transport="mpi"):
+        pass
+
+
+def test_an_exception_before_connect_ends_the_job(jobs):
+    job = jobs.prepare(fail_early)
+    job.mpiexec(2)
+    assert job.exit_code() != 0
+    assert "ValueError: no such data" in job.output
+
+
 @pytest.mark.parametrize("victim", ["mpiexec", "node"])
 def test_a_kill_from_outside_ends_the_job(jobs, victim):
     job, family = start(jobs, None)
