@@ -1,10 +1,12 @@
 # Every target sets up what it needs in .venv. It takes Python 3.11 or later and a C compiler.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA ?= 12
+GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-huge lint soak bench bench-shaped clean
+.PHONY: demo test test-gpu test-huge lint soak bench bench-shaped clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -13,6 +15,10 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q actorcomm tests
 	$(BIN)/python -m pytest
+
+# It has an environment of its own, because CuPy's builds for two versions of CUDA conflict.
+test-gpu: $(GPU_VENV)/.gpu
+	$(GPU_VENV)/bin/python -m pytest tests/gpu --gpu --timeout=900
 
 test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_scale.py --huge -k 2_gib
@@ -35,10 +41,16 @@ bench-shaped: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.shaped $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info actorcomm/arrays/*.so
+	rm -rf $(VENV) $(VENV)-cuda* build dist *.egg-info actorcomm/arrays/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(GPU_VENV)/.gpu: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet --editable '.[cuda$(CUDA),examples,torch]' \
+		psutil pytest pytest-asyncio pytest-timeout
+	@touch $@
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

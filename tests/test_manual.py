@@ -17,10 +17,11 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(jobs, tmp_path, name):
+def test_example(jobs, doubled, tmp_path, name):
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
-    job = jobs.command("run", "-n", 3, "--restarts", 0, script)
+    environment = doubled(3) if "import cupy" in EXAMPLES[name] else None
+    job = jobs.command("run", "-n", 3, "--restarts", 0, script, environment=environment)
     assert job.exit_code() == 0, job.output
     assert "Warning" not in job.output
 

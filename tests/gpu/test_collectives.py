@@ -187,13 +187,15 @@ def test_a_lone_gpu_crosses_with_its_whole_array_and_says_so_once(jobs, gpus):
     assert job.output.count("cross the host's memory, because there is no GPU") == 1
 
 
-def with_tensors(comm):
+def with_tensors(comm, is_real):
     import torch
 
-    if not torch.cuda.is_available():
+    if not is_real:
         from tests.doubles import torch_cuda
 
         torch_cuda.install()
+    if not torch.cuda.is_available():
+        return None
     device, ring = comm.device, ((comm.rank + 1) % 2,) * 2
     for dtype in (torch.float32, torch.bfloat16, torch.int16):
         with torch.cuda.stream(torch.cuda.Stream(device)):
@@ -215,5 +217,10 @@ def with_tensors(comm):
     return comm.stats().to_host.bytes
 
 
-def test_torch_tensors_stay_on_their_device(jobs, gpus):
-    assert jobs.run(with_tensors, 2, environment=gpus(2)) == {0: 0, 1: 0}
+def test_torch_tensors_stay_on_their_device(jobs, gpus, request):
+    results = jobs.run(
+        with_tensors, 2, is_real := request.config.getoption("gpu"), environment=gpus(2)
+    )
+    if is_real and results[0] is None:
+        pytest.skip("this torch was built without CUDA, or for a newer driver")
+    assert results == {0: 0, 1: 0}
