@@ -21,6 +21,8 @@ def conform(comm, seed, repeats):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_results_equal_numpys(jobs, request, setting):
     options, repeats = dict(SETTINGS[setting]), request.config.getoption("repeats")
+    if setting in ("gloo", "mpi"):  # They ignore `algorithm`, so a pass repeats most calls.
+        repeats = max(1, repeats // 2)
     job = jobs.start(conform, options.pop("ranks"), setting, repeats, **options)
     counts = job.results(timeout=60 * repeats)
     assert min(counts.values()) >= repeats * len(conformance.CALLS)

@@ -1,12 +1,12 @@
 """`transport="gloo"`. The conformance and kill tests have a setting for it too."""
 
 import os
-import time
 
 import numpy as np
 import psutil
 
 import actorcomm as ac
+from actorcomm.transports import gloo
 from tests.jobs import await_mark, mark, until
 from tests.transports import libraries
 
@@ -57,14 +57,16 @@ def reduce_until_alone(comm):
     assert (operation.wait() == 2).all()
     ends = {link.laddr.ip for link in psutil.Process().net_connections()}
     mark(f"running {comm.rank}")
-    while (total := comm.all_reduce(x).wait())[0] == 2:
-        time.sleep(0.001)
-    assert (total == 1).all()
-    return operation.algorithm, ends
+    await_mark("slowed")
+    assert np.array_equal(comm.broadcast(x, 0).wait(), x)
+    return operation.algorithm, ends, len(gloo._stuck)
 
 
 def test_between_hosts_of_which_one_is_lost_in_silence(jobs, network):
-    """The founder listens everywhere, so it has to learn its own address from its peer's."""
+    """The founder listens everywhere, so it has to learn its own address from its peer's.
+
+    Its last call is stuck in Gloo for good, which must hold up neither the job nor the exit.
+    """
     first, second = network(2)
     job = jobs.prepare(reduce_until_alone, transport="gloo", on_failure="shrink")
     flags = ["--node-timeout", 2]
@@ -72,10 +74,14 @@ def test_between_hosts_of_which_one_is_lost_in_silence(jobs, network):
     job.add_node(1, "--join", first.address, *flags, host=second)
     for rank in range(2):
         await_mark(job.folder / f"running {rank}")
-    assert min(second.traffic()) > 24_000_000
+    received = second.traffic().received
+    assert received > 24_000_000
+    second.shape(20e6)
+    mark(job.folder / "slowed")
+    until(lambda: second.traffic().received > received + 300_000, "the middle of a message")
     second.unplug()
     assert founder.exit_code() == 0, job.output
-    assert job.returned() == {0: ("gloo", {"127.0.0.1", first.address})}
+    assert job.returned() == {0: ("gloo", {"127.0.0.1", first.address}, 1)}
     assert "terminate called" not in job.output
 
 
