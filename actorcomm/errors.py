@@ -63,7 +63,27 @@ class ActorDied(ActorcommError):
 
 
 class CallTimeout(ActorcommError, TimeoutError):
-    """An actor did not answer in time. It may still handle the message."""
+    """An answer did not come in time. `delivered` means what it does on `ActorDied`."""
+
+    def __init__(self, text: str, delivered: bool = True) -> None:
+        super().__init__(text)
+        self.delivered = delivered
+
+
+class CallCycle(InvalidArgument):
+    """A call was not made, because its actor waits for the caller. `names` goes once around."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        super().__init__(self.names)
+
+    def __str__(self) -> str:
+        if len(self.names) == 2:
+            return f"actor {self.names[0]!r} cannot call itself; use cast()"
+        return (
+            f"these actors would wait for each other for ever: {' -> '.join(self.names)}. "
+            "Use cast() for one of the calls, or make it in a task from spawn()."
+        )
 
 
 class MailboxFull(ActorcommError):
@@ -73,9 +93,16 @@ class MailboxFull(ActorcommError):
 class Refuse(ActorcommError):
     """Raise this in `Actor.handle` to fail one call without crashing the actor."""
 
-    def __init__(self, reason: object) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    def __init__(self, reason: object, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else str(self.reason)
+
+
+class Ignore(ActorcommError):
+    """Raise this in `Actor.on_start` to stay listed as not running, which is no failure."""
 
 
 class StartFailed(ActorcommError):

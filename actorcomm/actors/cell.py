@@ -1,33 +1,49 @@
-"""One life of one actor: its mailbox, its task and its exit."""
+"""One life of one actor: its task, what it owns, and its exit."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from actorcomm.errors import ActorDied, InvalidArgument, MailboxFull, Refuse
+from actorcomm.actors.mailbox import SIGNAL, Answer, Mailbox, Receipt
+from actorcomm.actors.signals import Reason
+from actorcomm.errors import ActorDied, InvalidArgument, Refuse
 
 if TYPE_CHECKING:
     from actorcomm.actors.actor import Actor
+    from actorcomm.actors.cycles import Waiting
     from actorcomm.actors.supervisor import Supervisor
 
 log = logging.getLogger("actorcomm")
 
-Reason = str | BaseException
-"""Why an actor ended: "normal", "shutdown", "killed", or the exception that crashed it."""
-
-MAILBOX_LIMIT = 1_000_000
 MESSAGES_PER_TURN = 64  # A busy mailbox must not starve the loop.
 
 _SHUTDOWN = object()
-_living: set[Cell] = set()  # The loop holds tasks only weakly.
+# By their tasks, which the loop holds only weakly.
+living: dict[asyncio.Task[Any] | None, Cell] = {}
+
+
+class Belonging(Protocol):
+    """A timer, a link, a monitor or an unanswered call."""
+
+    def outlive(self, reason: Reason) -> None:
+        """Its actor has ended."""
 
 
 class Cell:
-    """Runs an actor. Every method must be called on the cell's loop."""
+    """Runs an actor. Every method must be called on the cell's loop.
+
+    A *root* is a top supervisor or an actor without one, and paths count from it. The `supervisor`
+    of a root is that of the actor that spawned it, in which it looks names up.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_on_exit", "_stopping", "_subtasks", "_watchers", "actor", "answering"),
+        *("belongings", "loop", "mailbox", "name", "path", "ready", "reason", "root", "supervisor"),
+        *("task", "waiting"),
+    )
 
     def __init__(
         self,
@@ -35,36 +51,33 @@ class Cell:
         actor: Actor[Any],
         supervisor: Supervisor | None = None,
         on_exit: Callable[[Cell], None] | None = None,
+        limit: int | None = None,
     ) -> None:
+        """With `on_exit`, it is that supervisor's child."""
         self.name, self.actor, self.supervisor = name, actor, supervisor
+        parent = supervisor._cell if supervisor is not None and on_exit is not None else None
+        self.root: Cell = self if parent is None else parent.root
+        self.path: tuple[str, ...] = () if parent is None else (*parent.path, name)
         self.loop = asyncio.get_running_loop()
+        self.mailbox = Mailbox(limit)
         self.reason: Reason | None = None
         self.ready = False
+        self.answering: Answer | None = None
+        self.waiting: Waiting | None = None  # the call that its handler is in
+        self.belongings: dict[object, Belonging] = {}
         self._on_exit = on_exit
-        self._mailbox: deque[tuple[Any, asyncio.Future[Any] | None]] = deque()
-        self._answering: asyncio.Future[Any] | None = None
-        self._idle: asyncio.Future[None] | None = None
         self._stopping: Reason | None = None
-        self._subtasks: set[asyncio.Task[object]] = set()
-        self._changed = asyncio.Event()
+        self._subtasks: dict[asyncio.Task[object], None] = {}
+        self._watchers: list[asyncio.Future[None]] = []
         actor._cell = self
-        self.task = self.loop.create_task(self._live(), name=f"actor {name}")
+        self.task = self.loop.create_task(self._live(), name=f"actor {self.title}")
         # A task that is cancelled before its first step never runs a `finally`.
-        self.task.add_done_callback(lambda _: self._exit("killed"))
-        _living.add(self)
+        self.task.add_done_callback(self._task_ended)
+        living[self.task] = self
 
-    def send(self, message: Any, reply: asyncio.Future[Any] | None = None) -> None:
-        if len(self._mailbox) >= MAILBOX_LIMIT:
-            raise MailboxFull(
-                f"actor {self.name!r} has {MAILBOX_LIMIT:,} messages waiting, which is the "
-                "limit. Use call() in place of cast(), so that the sender waits for it."
-            )
-        self.signal(message, reply)
-
-    def signal(self, message: Any, reply: asyncio.Future[Any] | None = None) -> None:
-        """Queue a message whatever the limit: an exit or a shutdown is never refused."""
-        self._mailbox.append((message, reply))
-        self._wake()
+    @property
+    def title(self) -> str:
+        return "/".join(self.path) or self.name
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
         if not asyncio.iscoroutine(work):
@@ -72,119 +85,131 @@ class Cell:
         task = self.loop.create_task(self._contain(work))
         # A task that is cancelled before its first step would leave `work` never awaited.
         task.add_done_callback(lambda _: work.close())
-        self._subtasks.add(task)
+        self._subtasks[task] = None
         task.add_done_callback(self._subtask_ended)
         if self.reason is not None:
             task.cancel()
         return task
 
+    def own(self, belonging: Belonging, key: object = None) -> None:
+        if self.reason is None:
+            self.belongings[belonging if key is None else key] = belonging
+        else:
+            belonging.outlive(self.reason)
+
     def stop_after_message(self, reason: Reason) -> None:
         if self._stopping is None:
             self._stopping = reason
-            self._wake()
+            self.mailbox.wake()
 
-    def kill(self) -> None:
+    def kill(self, reason: Reason = "killed") -> None:
         """End the actor now. It counts as dead even if its code swallows the cancellation."""
         if self.reason is None:
             self.task.cancel()
-            self._exit("killed")
+            self._exit(reason)
+
+    def ask_to_stop(self) -> None:
+        """Behind the messages that it has."""
+        self.mailbox.put(_SHUTDOWN)
 
     async def started(self) -> bool:
         """Wait for `on_start`, and say whether it succeeded."""
         while not self.ready and self.reason is None:
-            await self._changed.wait()
+            await self._change()
         return self.ready
 
     async def ended(self) -> Reason:
         while self.reason is None:
-            await self._changed.wait()
+            await self._change()
         return self.reason
 
-    async def shut_down(self, timeout: float | None) -> None:
-        """Let the actor finish its queue and `on_stop`; kill it when the time is up."""
-        if timeout == 0:
-            self.kill()
-            return
-        self.signal(_SHUTDOWN)
-        try:
-            async with asyncio.timeout(timeout):
-                await self.ended()
-        except TimeoutError:
-            log.warning("actor %r did not stop in %g s, and was killed", self.name, timeout)
-            self.kill()
+    def _change(self) -> asyncio.Future[None]:
+        self._watchers = [*(each for each in self._watchers if not each.done())]
+        self._watchers.append(self.loop.create_future())
+        return self._watchers[-1]
+
+    def _announce(self) -> None:
+        while self._watchers:
+            if not (watcher := self._watchers.pop(0)).done():
+                watcher.set_result(None)
 
     async def _live(self) -> None:
-        reason = await self._guard(self._serve())
-        assert reason is not None
+        """It turns whatever escapes from the actor's own code into a reason."""
+        reason: Reason
+        try:
+            await self.actor.on_start()
+            self.ready = self.reason is None
+            self._announce()
+            reason = await self._serve()
+        except BaseException as error:
+            reason = self._reason_for(error)
         if self.ready and self.reason is None:
             self._stopping = reason
             self._cancel_subtasks()
-            failure = await self._guard(self.actor.on_stop(reason))
-            # The first exception is the cause, and a later one must not hide it.
-            if failure is not None and isinstance(reason, str):
-                reason = failure
+            try:
+                await self.actor.on_stop(reason)
+            except BaseException as error:
+                failure = self._reason_for(error)
+                # The first exception is the cause, and a later one must not hide it.
+                reason = failure if isinstance(reason, str) else reason
         self._exit(reason)
 
-    async def _guard(self, work: Coroutine[Any, Any, Reason | None]) -> Reason | None:
-        """Run the actor's own code, and turn whatever escapes from it into a reason."""
-        try:
-            return await work
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:
-            reason: Reason = error
-            if isinstance(error, asyncio.CancelledError) and self.task.cancelling():
-                self.task.uncancel()
-                if not isinstance(self._stopping, BaseException):
-                    self._exit("killed")
-                    return "killed"
-                reason = self._stopping
-            assert isinstance(reason, BaseException)
-            if self.ready and self.reason is None:
-                log.error("actor %r crashed", self.name, exc_info=reason)
-            return reason
+    def _reason_for(self, error: BaseException) -> Reason:
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
+        if isinstance(error, asyncio.CancelledError) and self.task.cancelling():
+            self.task.uncancel()
+            if not isinstance(self._stopping, BaseException):
+                self._exit("killed")
+                return "killed"
+            error = self._stopping
+        if self.ready and self.reason is None:
+            log.error("actor %r crashed", self.title, exc_info=error)
+        return error
 
     async def _serve(self) -> Reason:
-        await self.actor.on_start()
-        self.ready = self.reason is None
-        self._announce()
-        mailbox, handle, handled = self._mailbox, self.actor.handle, 0
+        mailbox, handle, handled = self.mailbox, self.actor.handle, 0
+        queue = mailbox.queue
         while self._stopping is None:
-            if not mailbox:
-                self._idle = self.loop.create_future()
-                await self._idle
+            if not queue:
+                mailbox.idle = self.loop.create_future()
+                await mailbox.idle
                 handled = 0
-            elif handled == MESSAGES_PER_TURN:
+                continue
+            if handled == MESSAGES_PER_TURN:
                 await asyncio.sleep(0)
                 handled = 0
-            else:
-                message, reply = mailbox.popleft()
-                if message is _SHUTDOWN:
+                continue
+            handled += 1
+            message, enclosure = queue.popleft()
+            if enclosure is not None:
+                if not isinstance(enclosure, Receipt):
+                    self.answering = enclosure
+                elif message is _SHUTDOWN:
                     return "shutdown"
-                handled += 1
-                self._answering = reply
-                try:
-                    answer = await handle(message)
-                except Refuse as refusal:
-                    if reply is None:
-                        log.warning("actor %r refused a cast: %s", self.name, refusal)
-                    elif not reply.done():
-                        reply.set_exception(refusal)
                 else:
-                    if reply is not None and not reply.done():
-                        reply.set_result(answer)
-                # An idle actor must not keep a large message or answer alive.
-                self._answering = message = reply = answer = None
+                    enclosure.close()
+            if mailbox.parked:
+                mailbox.admit()
+            try:
+                result = await handle(message)
+            except Refuse as refusal:
+                self._refuse(refusal, enclosure)
+            else:
+                if (answer := self.answering) is not None:
+                    self.answering = None
+                    if not answer.done():
+                        answer.set_result(result)
+            # An idle actor must not keep a large message or answer alive.
+            message = enclosure = answer = result = None
         return self._stopping
 
-    def _wake(self) -> None:
-        idle, self._idle = self._idle, None
-        if idle is not None and not idle.done():
-            idle.set_result(None)
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()
+    def _refuse(self, refusal: Refuse, enclosure: Answer | Receipt | None) -> None:
+        self.answering = None
+        if enclosure is None or isinstance(enclosure, Receipt):
+            log.warning("actor %r refused a cast: %s", self.title, refusal)
+        elif not enclosure.done():
+            enclosure.set_exception(refusal)
 
     async def _contain(self, work: Coroutine[Any, Any, object]) -> object:
         try:
@@ -194,9 +219,13 @@ class Cell:
             raise asyncio.CancelledError from error
 
     def _subtask_ended(self, task: asyncio.Task[object]) -> None:
-        self._subtasks.discard(task)
+        del self._subtasks[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self._crash(error)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        del living[task]
+        self._exit("killed")
 
     def _crash(self, error: BaseException) -> None:
         if self._stopping is None:
@@ -211,19 +240,30 @@ class Cell:
         if self.reason is not None:
             return
         self.reason = self._stopping = reason
-        _living.discard(self)
         self._cancel_subtasks()
         self.actor._on_exit()
         # The supervisor hears first, so that a caller who tries again finds the new actor.
         if self._on_exit is not None:
             self._on_exit(self)
         self._announce()
-        self._fail(self._answering, reason, delivered=True)
-        while self._mailbox:
-            self._fail(self._mailbox.popleft()[1], reason, delivered=False)
+        answer, self.answering = self.answering, None
+        if answer is not None:
+            self.fail(answer, delivered=True)
+        for message, enclosure in self.mailbox.empty():
+            if enclosure is not None and not isinstance(enclosure, Receipt):
+                self.fail(enclosure, delivered=False)
+                continue
+            (enclosure or SIGNAL).close()
+            if self.supervisor is not None and (enclosure is None or enclosure.is_mail):
+                self.supervisor._bury(self.title, message, reason)
+        belongings, self.belongings = self.belongings, {}
+        for belonging in belongings.values():
+            belonging.outlive(reason)
 
-    def _fail(self, reply: asyncio.Future[Any] | None, reason: Reason, delivered: bool) -> None:
-        if reply is not None and not reply.done():
-            error = ActorDied(self.name, reason, delivered)
-            error.__cause__ = reason if isinstance(reason, BaseException) else None
-            reply.set_exception(error)
+    def fail(self, answer: Answer, delivered: bool) -> None:
+        """A call to this actor, which has ended."""
+        assert self.reason is not None
+        if not answer.done():
+            error = ActorDied(self.title, self.reason, delivered)
+            error.__cause__ = self.reason if isinstance(self.reason, BaseException) else None
+            answer.set_exception(error)

@@ -1,29 +1,43 @@
-"""Whether to restart, whom, and when to give up. Pure."""
+"""Whether to restart, whom, how soon, and when to give up. Pure."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import dropwhile
 from typing import Literal
 
-from actorcomm.actors.cell import Reason
 from actorcomm.actors.child import Child
+from actorcomm.actors.signals import Reason
 from actorcomm.errors import SupervisorGaveUp
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 STRATEGIES = ("one_for_one", "one_for_all", "rest_for_one")
+AutoShutdown = Literal["never", "any_significant", "all_significant"]
+AUTO_SHUTDOWNS = ("never", "any_significant", "all_significant")
+
+JITTER = 0.2  # the most by which a backoff is cut short, so that many children spread out
+
+
+def is_orderly(reason: Reason) -> bool:
+    if isinstance(reason, str):
+        return reason == "normal" or reason.partition(":")[0] == "shutdown"
+    return isinstance(reason, SupervisorGaveUp)  # To its parent, it has shut down.
 
 
 def is_due_a_restart(child: Child, reason: Reason) -> bool:
-    if child.restart == "transient":
-        # To its parent, a supervisor that gave up has shut down.
-        return reason not in ("normal", "shutdown") and not isinstance(reason, SupervisorGaveUp)
-    return child.restart == "permanent"
+    return not is_orderly(reason) if child.restart == "transient" else child.restart == "permanent"
 
 
-def restarted_together(strategy: Strategy, children: Sequence[Child], ended: Child) -> list[Child]:
+def restarted_together(strategy: Strategy, names: Iterable[str], ended: str) -> list[str]:
     if strategy == "one_for_one":
         return [ended]
-    names = [child.name for child in children]
-    return list(children[names.index(ended.name) if strategy == "rest_for_one" else 0 :])
+    return list(dropwhile(ended.__ne__, names) if strategy == "rest_for_one" else names)
+
+
+def next_backoff(child: Child, last_s: float, lived_s: float) -> float:
+    """It starts afresh after a life as long as the longest backoff."""
+    if not last_s or lived_s >= child.max_backoff:
+        return child.backoff
+    return min(2 * last_s, child.max_backoff)
 
 
 class RestartBudget:

@@ -1,107 +1,152 @@
-"""References: the only way to reach an actor."""
+"""References: the only way to reach an actor, in this process or on another node."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from actorcomm.errors import ActorDied, CallTimeout, InvalidArgument, require_number
+from actorcomm.actors.cell import Cell, living
+from actorcomm.errors import CallTimeout, require_number
 
 if TYPE_CHECKING:
-    from actorcomm.actors.cell import Cell
-    from actorcomm.actors.supervisor import Supervisor
+    from actorcomm.actors.ties import End
 
 Message = TypeVar("Message", contravariant=True)
 
-CRASHES_PER_MESSAGE = 3
+Withdraw = Callable[[], bool]
+"""Forgets a call. True if it was still in time to keep the message from being delivered."""
 
 
-class Ref(Generic[Message]):
+class Ref(ABC, Generic[Message]):
     """Names an actor, and follows it through restarts. Any thread may use it."""
 
-    __slots__ = ("_loop", "_path", "_supervisor", "name")
+    __slots__ = ("_loop", "name")
 
-    def __init__(self, supervisor: Supervisor, name: str) -> None:
-        self.name = name
-        self._supervisor = supervisor
-        self._path = tuple(name.split("/"))
-        self._loop = supervisor._running().loop
+    def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
+        self.name, self._loop = name, loop
 
     def __repr__(self) -> str:
         return f"<Ref {self.name!r}>"
 
-    def cast(self, message: Message) -> None:
-        """Send without waiting. The message is dropped if the actor is not running."""
-        self._on_loop(self._cast, message)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and self._identity == other._identity
 
-    def kill(self) -> None:
-        """Crash the actor at once, with the reason "killed" and without its `on_stop`."""
-        self._on_loop(self._kill)
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __deepcopy__(self, memo: object) -> Ref[Message]:
+        return self
+
+    @abstractmethod
+    def cast(self, message: Message) -> None:
+        """Send without waiting. It is a dead letter if the actor is not running."""
+
+    async def send(self, message: Message, timeout: float | None = 60.0) -> None:
+        """As `cast`, but wait while the actor is far behind. Raises `ActorDied`, `CallTimeout`."""
+        if timeout is not None and not (type(timeout) is float and timeout >= 0):
+            timeout = require_number("timeout", timeout, 0)
+        if asyncio.get_running_loop() is not self._loop:
+            await self._from_another_loop(self.send(message, timeout))
+        elif (admitted := self._offer(message)) is not None:
+            with self._waiting_for(admitted):
+                await self._await(admitted, timeout, lambda: True)
 
     async def call(self, message: Message, timeout: float | None = 5.0) -> Any:
         """Send, and wait for the answer. Raises `ActorDied`, `CallTimeout` or `Refuse`."""
-        if timeout is not None:
+        if timeout is not None and not (type(timeout) is float and timeout >= 0):
             timeout = require_number("timeout", timeout, 0)
-        cell = self._supervisor._find(self._path)
-        if cell is None:
-            raise ActorDied(self.name, "noproc", delivered=False)
-        if asyncio.get_running_loop() is not self._loop:
-            call = asyncio.run_coroutine_threadsafe(self.call(message, timeout), self._loop)
-            return await asyncio.wrap_future(call)
-        if asyncio.current_task() is cell.task:
-            raise InvalidArgument(f"actor {self.name!r} cannot call itself; use cast()")
-        reply: asyncio.Future[Any] = self._loop.create_future()
-        cell.send(message, reply)
-        if timeout is None:
-            return await reply
-        timer = self._loop.call_later(timeout, self._time_out, reply, timeout)
+        if asyncio.get_running_loop() is not (loop := self._loop):
+            return await self._from_another_loop(self.call(message, timeout))
+        answer: asyncio.Future[Any] = loop.create_future()
+        caller = living.get(asyncio.current_task(loop))
         try:
-            return await reply
+            return await self._await(answer, timeout, self._request(message, answer, caller))
         finally:
-            timer.cancel()
+            if caller is not None and caller.waiting is not None:
+                caller.waiting.close()
 
-    def _time_out(self, reply: asyncio.Future[Any], timeout: float) -> None:
-        if not reply.done():
-            reply.set_exception(
+    def kill(self) -> None:
+        """Crash the actor at once, with the reason "killed" and without its `on_stop`."""
+        on_loop(self._loop, self._kill)
+
+    @property
+    @abstractmethod
+    def _identity(self) -> Hashable: ...
+
+    # These three run on `_loop`.
+
+    @abstractmethod
+    def _offer(self, message: Message) -> asyncio.Future[None] | None:
+        """None if it is on its way. Otherwise the future is done when it is, unless that has been
+        cancelled or failed before."""
+
+    @abstractmethod
+    def _request(
+        self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
+    ) -> Withdraw | None:
+        """It opens a `Waiting` for the `caller`, the actor whose handler makes the call."""
+
+    @abstractmethod
+    def _kill(self) -> None: ...
+
+    @abstractmethod
+    def _tie(self, near: End, linked: Ref[Any] | None) -> End:
+        """From any thread: join `near` to the actor's present life, and return the other end.
+
+        `linked` is the actor at `near` if the tie is a link, and None if it is a monitor.
+        """
+
+    def _waiting_for(self, room: asyncio.Future[None]) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    async def _from_another_loop(self, work: Any) -> Any:
+        """Subclasses answer for a loop that has closed."""
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _await(
+        self, future: asyncio.Future[Any], timeout: float | None, withdraw: Withdraw | None
+    ) -> Any:
+        timer = None
+        if timeout is not None:
+            timer = self._loop.call_later(timeout, self._time_out, future, timeout, withdraw)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if withdraw is not None:
+                withdraw()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _time_out(
+        self, future: asyncio.Future[Any], timeout: float, withdraw: Withdraw | None
+    ) -> None:
+        if future.done():
+            return
+        if withdraw is not None and withdraw():
+            text = f"could not take the message in {timeout:g} s, so it was never delivered"
+            future.set_exception(CallTimeout(f"actor {self.name!r} {text}", delivered=False))
+        else:
+            future.set_exception(
                 CallTimeout(
                     f"actor {self.name!r} did not answer in {timeout:g} s. It may still handle "
                     "the message; pass a longer timeout= if it is only slow."
                 )
             )
 
-    def _on_loop(self, action: Callable[..., None], *args: Any) -> None:
-        if asyncio._get_running_loop() is self._loop:
-            action(*args)
-        else:
-            with contextlib.suppress(RuntimeError):  # A closed loop has no actors left.
-                self._loop.call_soon_threadsafe(action, *args)
 
-    def _cast(self, message: Message) -> None:
-        cell: Cell | None = self._supervisor._find(self._path)
-        if cell is not None:
-            cell.send(message)
-
-    def _kill(self) -> None:
-        cell = self._supervisor._find(self._path)
-        if cell is not None:
-            cell.kill()
+def on_loop(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
+    """At once if this is its thread."""
+    if asyncio._get_running_loop() is loop:
+        action(*args)
+    else:
+        soon(loop, action, *args)
 
 
-async def call_until_answered(ref: Ref[Any], message: object) -> Any:
-    """Call again after each restart. Handling the message twice must be harmless.
-
-    Kills are retried for as long as the actor is restarted. A message that keeps crashing its
-    actor is given up on.
-    """
-    crashes = 0
-    while True:
-        try:
-            return await ref.call(message, timeout=None)
-        except ActorDied as died:
-            crashes += died.delivered and died.reason != "killed"
-            if crashes == CRASHES_PER_MESSAGE or not ref._supervisor._keeps_alive(ref._path):
-                raise
-            if died.reason == "noproc":
-                await asyncio.sleep(0.001)
+def soon(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # A closed loop has no actors left.
+        loop.call_soon_threadsafe(action, *args)

@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import actorcomm as ac
-from actorcomm.actors import call_until_answered, cell
+from actorcomm.actors import call_until_answered
 from tests.actors.probes import Gate, crash, death, finish, on_both_loops, pool, settle
 
 
@@ -42,8 +42,8 @@ async def test_a_refusal_fails_one_call_and_nothing_else(journal, caplog):
 
 async def test_actors_without_a_handler_refuse():
     async with ac.Supervisor([ac.Child("bare", ac.Actor), pool("pool", [])]) as top:
-        for name in ("bare", "pool"):
-            with pytest.raises(ac.Refuse, match="handles no messages"):
+        for name, text in [("bare", "handles no messages"), ("pool", "must be a Child")]:
+            with pytest.raises(ac.Refuse, match=text):
                 await top[name].call("hello")
 
 
@@ -143,21 +143,20 @@ async def test_an_actor_may_cast_to_itself_but_not_call_itself(journal):
 
 
 @on_both_loops
-async def test_a_full_mailbox_refuses_messages_but_not_a_shutdown(journal, monkeypatch):
-    monkeypatch.setattr(cell, "MAILBOX_LIMIT", 3)
-
+async def test_a_full_mailbox_refuses_messages_but_not_a_shutdown(journal):
     async def note(actor):
         journal.append("handled")
 
-    async with ac.Supervisor(journal.children("a")) as top:
+    async with ac.Supervisor([journal.child("a", mailbox=3)]) as top:
         top["a"].cast(gate := Gate())
         await gate.reached.wait()
         for _ in range(3):
             top["a"].cast(note)
         with pytest.raises(ac.MailboxFull, match="'a' has 3 messages waiting"):
             top["a"].cast(note)
-        with pytest.raises(ac.MailboxFull):
-            await top["a"].call(note)
+        with pytest.raises(ac.CallTimeout, match="never delivered") as caught:
+            await top["a"].call(note, timeout=0.001)
+        assert not caught.value.delivered
         opening = asyncio.create_task(settle())
         opening.add_done_callback(lambda _: gate.open())
     assert journal == ["start a", "handled", "handled", "handled", "stop a shutdown"]

@@ -181,7 +181,7 @@ def test_a_dropped_trainer_frees_its_weights_and_residuals(comm):
     run(make_trainer(comm)[1].steps(8))
     gc.collect()
     assert weights() is None
-    assert len(comm.tree._children["compressor"].kwargs["residuals"]) == 0
+    assert len(comm.tree._slots["compressor"].child.kwargs["residuals"]) == 0
 
 
 def test_an_extra_that_cannot_be_sent_is_found_within_an_epoch(comm):

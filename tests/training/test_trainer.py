@@ -134,7 +134,7 @@ def killing_actors(comm):
                 large = np.full(300_000, step.loss + comm.rank)
                 comm.all_reduce(large, "mean", out=large).wait()
                 params["b"] += 1e-3 * large[-1]
-            lives.update(list(comm.tree._cells.values()))
+            lives.update([slot.cell for slot in comm.tree._slots.values() if slot.cell])
         stop.set()
         killer.join()
         restarted = {name for name, n in Counter(cell.name for cell in lives).items() if n > 2}

@@ -1,0 +1,113 @@
+"""A child's place in its supervisor, which lasts through its lives: starting and stopping those."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from actorcomm.actors.actor import Actor
+from actorcomm.actors.cell import Cell
+from actorcomm.actors.child import Child
+from actorcomm.actors.cycles import Waiting
+from actorcomm.actors.signals import Reason
+from actorcomm.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from actorcomm.actors.supervisor import Supervisor
+
+log = logging.getLogger("actorcomm")
+
+DEFAULT_SHUTDOWN_S = 5.0
+
+State = Literal["starting", "running", "restarting", "stopped"]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """An actor at one moment. Only a supervisor has `children`, and counts `dead_letters`."""
+
+    name: str
+    actor: str
+    state: State
+    restarts: int
+    mailbox: int
+    dead_letters: int = 0
+    children: tuple[Status, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Retry:
+    """A restart that is due, because of this child. All that wait for it point to it."""
+
+    slot: Slot
+    reason: Reason
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    child: Child
+    cell: Cell | None = None  # until the supervisor has dealt with its exit
+    retry: Retry | None = None
+    restarts: int = 0
+    checkpoint: tuple[object] | None = None
+    started_at: float = 0.0
+    backoff_s: float = 0.0
+
+    @property
+    def state(self) -> State:
+        if (cell := self.cell) is None:
+            return "stopped" if self.retry is None else "restarting"
+        return "restarting" if cell.reason is not None else "running" if cell.ready else "starting"
+
+    def status(self) -> Status:
+        cell, child = self.cell, self.child
+        kind = getattr(child.actor, "__name__", "") if cell is None else type(cell.actor).__name__
+        if cell is None:
+            return Status(child.name, kind, self.state, self.restarts, 0)
+        depth, below = len(cell.mailbox.queue), cell.actor._status_below()
+        return Status(child.name, kind, self.state, self.restarts, depth, *below)
+
+    async def start(self, supervisor: Supervisor, on_exit: Callable[[Cell], None]) -> Reason | None:
+        """Returns why it failed, if it did."""
+        child, self.started_at = self.child, supervisor._cell.loop.time()
+        try:
+            actor = child.actor(**child.kwargs)
+        except (Exception, SystemExit) as error:
+            return error
+        if not isinstance(actor, Actor):
+            return InvalidArgument(f"{type(actor).__name__} must derive from Actor")
+        cell = self.cell = Cell(child.name, actor, supervisor, on_exit, child.mailbox)
+        with contextlib.closing(Waiting(supervisor._cell, cell)):
+            if await cell.started():
+                return None
+        self.cell = None
+        return cell.reason
+
+
+async def stop_together(slots: Collection[Slot], supervisor: Cell) -> None:
+    """Each finishes its queue and `on_stop`, or is killed at the first one's deadline."""
+    running = [(slot, slot.cell) for slot in slots if slot.cell is not None]
+    if not running:
+        return
+    first, first_cell = running[0]
+    limit = first.child.shutdown
+    if limit is None:
+        limit = math.inf if first_cell.actor._has_children else DEFAULT_SHUTDOWN_S
+    if limit:
+        for _, cell in running:
+            cell.ask_to_stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if limit == math.inf else limit):
+                for _, cell in running:
+                    with contextlib.closing(Waiting(supervisor, cell)):
+                        await cell.ended()
+    for slot, cell in running:
+        if limit and cell.reason is None:
+            log.warning("actor %r did not stop in %g s, and was killed", cell.title, limit)
+        cell.kill()
+        slot.cell = None
