@@ -30,7 +30,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/comm/test_kills.py -s --timeout=3600 --kills=200
+	$(BIN)/python -m pytest tests/comm/test_kills.py tests/gpu/test_failures.py -k survivors -s --timeout=3600 --kills=200
 
 bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench collectives

@@ -1,4 +1,4 @@
-"""The error types. Every one derives from `ActorcommError`."""
+"""The error types. Every one derives from `ActorcommError`, and `Drained` is no error."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -43,6 +43,13 @@ class MembershipChanged(ActorcommError):
             f"{operation} did not commit: {why}. Its buffers are untouched. "
             "Call sync() to go on with the remaining ranks."
         )
+
+
+class Drained(SystemExit):
+    """This rank has left the job at a `sync`, as it was asked to. It exits with 0 unless caught."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
 
 
 class ActorDied(ActorcommError):

@@ -55,6 +55,11 @@ def count_gpus() -> int:
         return 0
 
 
+class _Thread(threading.local):
+    is_worker = False
+    entered: Gpu | None = None
+
+
 class Assignment:
     """Ranks of a node take its GPUs in turn, unless a device is named."""
 
@@ -63,7 +68,7 @@ class Assignment:
         self._named: str | None = None
         self._local_rank = 0
         self._tried_with, self._has_none = _NO_LIBRARIES, False
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), _Thread()
 
     def assign(self, named: str | None, local_rank: int) -> None:
         if (named, local_rank) != (self._named, self._local_rank):
@@ -101,11 +106,22 @@ class Assignment:
                 self.require()
             except Unavailable:
                 self._has_none = True
-        return self.gpu
+        return self.gpu and self.require()
+
+    def work_here(self) -> None:
+        """Make this thread a worker, which uses the rank's stream from whenever there is one."""
+        self._thread.is_worker = True
+        if self.gpu is not None:
+            self.require()
 
     def require(self) -> Gpu:
-        if (gpu := self.gpu) is not None:
-            return gpu
+        gpu, thread = self.gpu or self._open(), self._thread
+        if thread.is_worker and thread.entered is not gpu:
+            gpu.enter()
+            thread.entered = gpu
+        return gpu
+
+    def _open(self) -> Gpu:
         with self._lock:
             cupy = None if self._named == CPU else load_cupy()
             if (name := self.name) == CPU:
@@ -140,11 +156,15 @@ def _libraries() -> tuple[bool, bool]:
 
 
 def _make_current(name: str) -> None:
-    if name != CPU and (index := int(name.partition(":")[2])):
-        if (cupy := sys.modules.get("cupy")) is not None:
-            cupy.cuda.Device(index).use()
-        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_available():
-            torch.cuda.set_device(index)
+    """Only if it is not already, since choosing a device takes memory there."""
+    if name == CPU:
+        return
+    index = int(name.partition(":")[2])
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if cupy is not None and cupy.cuda.runtime.getDevice() != index:
+        cupy.cuda.Device(index).use()
+    if torch is not None and torch.cuda.is_available() and (index or torch.cuda.is_initialized()):
+        torch.cuda.set_device(index)
 
 
 this_rank = Assignment()

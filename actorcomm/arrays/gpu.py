@@ -45,13 +45,27 @@ class Gpu:
         self._cooling: deque[tuple[object, list[Any]]] = deque()
         self._counting = threading.Lock()
 
-    def current(self) -> Any:
-        """A context in which this is the thread's device."""
-        return self.cupy.cuda.Device(self.index)
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the thread's device for a while.
+
+        A thread that had none keeps it: to go back to device 0 would take memory there.
+        """
+        cuda = self.cupy.cuda
+        if (before := cuda.runtime.getDevice()) == self.index:
+            yield
+            return
+        had_one = cuda.driver.ctxGetCurrent()
+        cuda.Device(self.index).use()
+        try:
+            yield
+        finally:
+            if had_one:
+                cuda.Device(before).use()
 
     def enter(self) -> None:
         """Make this thread one of the rank's workers, for good."""
-        self.current().use()
+        self.cupy.cuda.Device(self.index).use()
         self.stream.use()
 
     @contextlib.contextmanager
@@ -94,7 +108,7 @@ class Gpu:
             if not nbytes:
                 nothing: Array = self.cupy.empty(shape, dtype)
                 return nothing
-            block, lease = cuda.alloc(nbytes), _Lease()
+            block, lease = self._allocate(nbytes), _Lease()
             weakref.finalize(lease, self.hold, block).atexit = False
             memory = cuda.UnownedMemory(block.ptr, nbytes, lease, self.index)
             array: Array = self.cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
@@ -105,6 +119,12 @@ class Gpu:
         with self.current():
             streams = {self.stream.ptr: self.stream} | self._callers | self._streams_here()
             self._cooling.append((owner, [self.mark(stream) for stream in streams.values()]))
+
+    def copy(self, target: Any, source: Any) -> None:
+        with self.current():
+            self.cupy.copyto(target, source, casting="unsafe")
+            if self.cupy.cuda.get_current_stream().ptr != self.stream.ptr:
+                self.hold(source)  # A caller's tensor, which torch would reuse on another stream.
 
     def release_cooled(self) -> None:
         # There is no lock, because the garbage collector calls `hold` at any moment.
@@ -141,6 +161,15 @@ class Gpu:
         if seconds := self._cross(target.data.ptr, source.ctypes.data, source.nbytes, kind):
             with self._counting:
                 self.to_device = _counted(self.to_device, source.nbytes, seconds)
+
+    def _allocate(self, nbytes: int) -> Any:
+        try:
+            return self.cupy.cuda.alloc(nbytes)
+        except MemoryError:
+            for event in [event for _, events in self._cooling.copy() for event in events]:
+                event.synchronize()
+        self.release_cooled()
+        return self.cupy.cuda.alloc(nbytes)
 
     def _cross(self, target: int, source: int, nbytes: int, kind: int) -> float:
         if not nbytes:

@@ -20,8 +20,10 @@ def empty(shape: tuple[int, ...], dtype: DType, gpu: bool) -> Array:
 
 
 def zeros(shape: tuple[int, ...], dtype: DType, gpu: bool) -> Array:
-    array = empty(shape, dtype, gpu)
-    array.fill(0)
+    if not gpu:
+        return np.zeros(shape, dtype)
+    with this_rank.require().current():
+        (array := empty(shape, dtype, True)).fill(0)
     return array
 
 
@@ -60,9 +62,7 @@ def copy(target: Array, source: Array) -> None:
         return
     gpu = this_rank.require()
     if on_gpu(target) and on_gpu(source):
-        with gpu.current():
-            gpu.cupy.copyto(target, source, casting="unsafe")
-        gpu.hold(source)  # It may be a tensor that torch would reuse on another stream.
+        gpu.copy(target, source)
     elif is_dense(target, native(source.dtype)):
         (gpu.upload if on_gpu(target) else gpu.download)(target, convert(source))
     else:

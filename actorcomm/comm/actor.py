@@ -8,7 +8,7 @@ from actorcomm.arrays.devices import this_rank
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
 from actorcomm.errors import StateLost
-from actorcomm.protocol.messages import Halt, Install, News, NoHolder, Note, Report, Waiting
+from actorcomm.protocol.messages import Drain, Halt, Install, News, NoHolder, Note, Report, Waiting
 
 TIDY_INTERVAL_S = 2.5
 
@@ -59,6 +59,8 @@ class CommunicatorActor(Actor[Submitted | News]):
                 engine.wiring.fabrics.current.hear(message)
             case Waiting(doors):
                 engine.waiting_doors = doors
+            case Drain():
+                engine.standing.is_draining = True
             case NoHolder():
                 lost = StateLost(
                     "every rank that held the job's state died before this newcomer got it. "

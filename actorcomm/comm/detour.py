@@ -45,12 +45,13 @@ def with_detours(steps: Steps, pending: Pending, party: Party, group: str) -> St
         if isinstance(value := (yield request), Detour):
             value, has_detoured = (yield from _Trip(value, pending, party, group).make()), True
     if has_detoured and this_rank.gpu is not None:
-        this_rank.gpu.drain()
+        this_rank.require().drain()
     return value
 
 
 class _Trip:
     def __init__(self, detour: Detour, pending: Pending, party: Party, group: str) -> None:
+        this_rank.work_here()  # Another thread may have found the GPU since this one began.
         self._signature, self._move = detour.signature, detour.plan()
         self._pending, self._party, self._group = pending, party, group
         self._uses_gpu = any(map(sides.on_gpu, (self._move.target, *self._move.sources)))
@@ -58,8 +59,6 @@ class _Trip:
 
     def make(self) -> Steps:
         pattern, target, sources, finish, _ = self._move
-        if this_rank.gpu is not None:
-            this_rank.gpu.enter()
         if pattern.longest and len(self._party.ranks) == 1:
             sides.copy(
                 *(sides.view(each, 0, (pattern.longest,), BYTE) for each in (target, sources[0]))
@@ -118,8 +117,6 @@ class _Trip:
             return None, Reach.NO
         if isinstance(library := choice.get(), Unavailable):
             return None, Reach.BROKEN
-        if library is not None and library.on_gpu:
-            this_rank.require().enter()
         return library, Reach.NO if library is None else Reach.YES
 
     def _over_own_links(self) -> Steps:

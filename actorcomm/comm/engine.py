@@ -149,6 +149,12 @@ class Engine:
                     channel.refresh()
             self.wiring.wake_communicator(self.post)
 
+    def drain(self) -> None:
+        """The end of a sync at which this rank leaves. Its groups and sends may still finish."""
+        self.standing.has_drained = True
+        self.job.refresh()
+        self.wiring.leave(None)
+
     def close(self, error: ActorcommError) -> None:
         with self._registering:
             self._closed = error

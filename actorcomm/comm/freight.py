@@ -16,8 +16,9 @@ from actorcomm.arrays.values import NO_DATA, Packed, Reader
 from actorcomm.comm import exchanges
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Needs, Party, Pending, Steps
+from actorcomm.comm.procedure import Needs, Party, Pending, Raised, Steps
 from actorcomm.comm.standing import Standing
+from actorcomm.errors import MembershipChanged
 from actorcomm.protocol.messages import Member
 from actorcomm.schedules.pattern import Kind
 from actorcomm.transports.base import Move
@@ -31,6 +32,7 @@ _SENDER_IS_GONE = object()
 @dataclass(slots=True)
 class _Due:
     era: int
+    serial: int  # the sender's, by which data that met the wrong envelope would raise
     reader: Reader
     accept: Accept
     operation: Operation[Any] | None = None
@@ -48,18 +50,19 @@ class Freight:
         self,
         to: int,
         era: int,
+        serial: int,
         data: Array,
         marks: Sequence[Any],
         shipped: Callable[[Operation[Any]], None],
     ) -> None:
         channel = self._channel_of(self._standing.member.rank, to)
         operation = self._start(
-            channel, f"send(to={to})", partial(_giving, data), (to,), era, marks
+            channel, f"send(to={to})", partial(self._giving, to, serial, data), (to,), era, marks
         )
         self._shipments[operation] = shipped
 
-    def expect(self, sender: Member, era: int, outline: bytes, accept: Accept) -> None:
-        self._due[sender] = _Due(era, values.reader(outline), accept)
+    def expect(self, sender: Member, era: int, serial: int, outline: bytes, accept: Accept) -> None:
+        self._due[sender] = _Due(era, serial, values.reader(outline), accept)
         self._wake()
 
     def is_due_from(self, sender: Member) -> bool:
@@ -78,7 +81,10 @@ class Freight:
                 del self._due[sender]
             elif due.era <= standing.synced_view:  # Or this rank has yet to end the sender's sync.
                 channel = self._channel_of(sender.rank, standing.member.rank)
-                name, taking = f"a message from rank {sender.rank}", partial(_taking, due.reader)
+                name, taking = (
+                    f"a message from rank {sender.rank}",
+                    partial(_taking, due.serial, due.reader),
+                )
                 due.operation = self._start(channel, name, taking, (), due.era, ())
         return len(self._due) < before
 
@@ -104,25 +110,27 @@ class Freight:
         epoch = self._standing.epoch_of(era)
         return channel.enqueue(Pending(operation, procedure, needs, epoch=epoch, marks=marks))
 
-
-def _giving(data: Array, party: Party) -> Steps:
-    nbytes = data.nbytes
-    pattern = exchanges.pattern_of(Kind.ALL_TO_ALL, (0, 0), sends=(0, nbytes), longest=nbytes)
-    yield exchanges.fixed(party, _signature(nbytes), Move(pattern, NO_DATA, [NO_DATA, data]))
-
-
-def _taking(reader: Reader, party: Party) -> Steps:
-    if len(party.ranks) == 1:
-        return (yield exchanges.fixed(party, _signature(0), exchanges.nothing_but(_SENDER_IS_GONE)))
-    form = (reader.nbytes,), BYTE
-    target = sides.empty(*form, True) if reader.goes_to_gpu else party.pool.empty(*form)
-    pattern = exchanges.pattern_of(Kind.ALL_TO_ALL, (reader.nbytes, 0), sends=(0, 0))
-    move = Move(pattern, target, [NO_DATA] * 2, lambda data: reader.read(data, 0))
-    return (yield exchanges.fixed(party, _signature(reader.nbytes), move))
+    def _giving(self, to: int, serial: int, data: Array, party: Party) -> Steps:
+        nbytes = data.nbytes
+        pattern = exchanges.pattern_of(Kind.ALL_TO_ALL, (0, 0), sends=(0, nbytes), longest=nbytes)
+        move = Move(pattern, NO_DATA, [NO_DATA, data])
+        if to not in party.ranks:  # A sync has dropped the receiver since the call.
+            lost = MembershipChanged(f"send(to={to})", {to: self._standing.causes[to]})
+            move = exchanges.nothing_but(Raised(lost))
+        yield exchanges.fixed(party, _signature(serial, nbytes), move)
 
 
-def _signature(nbytes: int) -> str:
-    return f"a message of {nbytes} bytes"
+def _taking(serial: int, reader: Reader, party: Party) -> Steps:
+    move, form = exchanges.nothing_but(_SENDER_IS_GONE), ((reader.nbytes,), BYTE)
+    if len(party.ranks) > 1:
+        target = sides.empty(*form, True) if reader.goes_to_gpu else party.pool.empty(*form)
+        pattern = exchanges.pattern_of(Kind.ALL_TO_ALL, (reader.nbytes, 0), sends=(0, 0))
+        move = Move(pattern, target, [NO_DATA] * 2, lambda data: reader.read(data, 0))
+    return (yield exchanges.fixed(party, _signature(serial, reader.nbytes), move))
+
+
+def _signature(serial: int, nbytes: int) -> str:
+    return f"message {serial}, of {nbytes} bytes"
 
 
 def copy_for_oneself(packed: Packed) -> Callable[[], Any]:

@@ -139,10 +139,10 @@ class Post:
         return self._inbox.has_room(sender.rank) and not self._freight.is_due_from(sender)
 
     def deliver(self, sender: Member, letter: Letter) -> None:
-        era, group, tag, outline, is_freight = msgpack.unpackb(letter.envelope, use_list=False)
+        era, group, tag, outline, serial = msgpack.unpackb(letter.envelope, use_list=False)
         accept = partial(self._accept, sender, era, (group, tag))
-        if is_freight:
-            self._freight.expect(sender, era, outline, accept)
+        if serial is not None:
+            self._freight.expect(sender, era, serial, outline, accept)
         else:
             accept(len(outline) + letter.data.nbytes, partial(_read, outline, letter.data))
 
@@ -154,7 +154,7 @@ class Post:
             self._hand_out(address)
 
     def fail(self, error: BaseException) -> None:
-        self._wiring.give_up(error)
+        self._wiring.leave(error)
 
     def observe_wait(self) -> Wait | None:
         """Of the oldest request whose peer is silent, or failing that, of the oldest."""
@@ -273,12 +273,13 @@ class Post:
             return
         carries_all = self._wiring.fabrics.current.carries_all
         is_freight = sides.on_gpu(data) or (carries_all and data.nbytes > 0)
-        envelope = msgpack.packb([era, request.group, request.tag, outline, is_freight])
+        serial = request.serial if is_freight else None
+        envelope = msgpack.packb([era, request.group, request.tag, outline, serial])
         route = Route(self._present[me.rank][1], node)
         if is_freight:
             self._courier.send(to, route, Letter(envelope, values.NO_DATA), lambda: None)
             shipped = partial(self._shipped, request)
-            self._freight.ship(to.rank, era, data, request.marks, shipped)
+            self._freight.ship(to.rank, era, request.serial, data, request.marks, shipped)
         else:
             arrived = partial(self._sent, request, data.nbytes)
             self._courier.send(to, route, Letter(envelope, data), arrived)

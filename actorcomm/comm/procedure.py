@@ -43,7 +43,7 @@ class Admission(NamedTuple):
 
 
 class Interruption:
-    """A halt has come between two exchanges. It is never answered."""
+    """The view is ending, and the procedure starts again in the next. It is never answered."""
 
 
 class Detour(NamedTuple):
@@ -59,7 +59,7 @@ class Raised(NamedTuple):
     An exception that escapes from either is this rank's alone, and takes it out of the job.
     """
 
-    error: Exception
+    error: BaseException
 
 
 Request = Exchange | Admission | Interruption

@@ -28,7 +28,7 @@ from actorcomm.comm.procedure import (
 )
 from actorcomm.comm.standing import Standing
 from actorcomm.comm.survey import survey
-from actorcomm.errors import ActorcommError
+from actorcomm.errors import ActorcommError, Disconnected
 from actorcomm.protocol import messages
 from actorcomm.protocol.messages import JOB, Group, Progress, View
 from actorcomm.schedules.network import LinkHistory
@@ -48,7 +48,7 @@ class Wiring:
     open_transport: Callable[[Seating], Transport]
     wake_communicator: Callable[[object], None]  # with the channel or post that has work, or None
     tell_node: Callable[[messages.ToNode], None]
-    give_up: Callable[[BaseException], None]
+    leave: Callable[[BaseException | None], None]  # at once with a cause, or when all is done
     fabrics: Fabrics
 
 
@@ -177,8 +177,7 @@ class Sequencer:
         """A failure here is this rank's alone. It must leave, or its peers would wait for it."""
         with self._driver:
             try:
-                if this_rank.gpu is not None:
-                    this_rank.gpu.enter()
+                this_rank.work_here()
                 yield
             except BaseException as error:
                 self._give_up(error)
@@ -186,7 +185,7 @@ class Sequencer:
     def _give_up(self, error: BaseException) -> None:
         self.standing.withdrawn = self._reported = True
         self._is_direct = False
-        self.wiring.give_up(error)
+        self.wiring.leave(error)
 
     def _open(self) -> None:
         standing, view, group = self.standing, self.standing.view, self.group
@@ -213,6 +212,7 @@ class Sequencer:
         else:
             is_plain = not standing.lost or (standing.shrink and not standing.broken)
         is_ready = transport is not None and transport.is_local and not self._reported
+        is_ready &= not standing.has_drained
         self._is_direct = is_plain and is_ready and not self.wiring.fabrics.current.carries_all
 
     def _step(self) -> bool:
@@ -241,6 +241,9 @@ class Sequencer:
         if head.procedure is _release:
             self._release()
             self._end(head, None)
+            return False
+        if standing.has_drained and self.group == JOB:  # The others are waiting for it to go.
+            self._end(head, Raised(Disconnected("this rank has drained, and is leaving the job")))
             return False
         if not is_under_way and not head.is_sync:
             needs = head.needs if standing.shrink else None

@@ -33,6 +33,7 @@ class Standing:
         self.causes: dict[int, str] = {}
         self.lost: dict[int, str] = {}  # the members that are not in the view, and why
         self.broken = False
+        self.is_draining = self.has_drained = False
         self.syncs_queued = 0
         self.synced_view = 0  # in which the last sync ended
         self.mended_view = 0  # in which the last sync ended that found the job broken
@@ -88,7 +89,9 @@ class Standing:
         with self._lock:
             if epoch < self._mended[0]:
                 return MembershipChanged(name, self._mended[1])
-            if epoch > self._syncs_ended and (self.lost or len(self.ranks_of(group)) < len(group)):
+            is_newcomer = not self.synced_view and self.view is not None and self.view.number > 1
+            is_changing = is_newcomer or self.lost or len(self.ranks_of(group)) < len(group)
+            if epoch > self._syncs_ended and is_changing:
                 self._sync_is_awaited = True  # It was called after one that changes its members.
                 return "wait"
             if self.broken:

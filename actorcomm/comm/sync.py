@@ -16,9 +16,9 @@ from actorcomm.comm import exchanges, offers
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.exchanges import fit_text
 from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Admission, Party, Pending, Raised, Steps, Task
-from actorcomm.errors import InvalidArgument, StateLost, name_ranks
-from actorcomm.protocol.handover import Shard, Status, choose_donors
+from actorcomm.comm.procedure import Admission, Interruption, Party, Pending, Raised, Steps, Task
+from actorcomm.errors import Drained, InvalidArgument, StateLost, name_ranks
+from actorcomm.protocol.handover import Shard, Status, choose_donors, choose_leavers
 from actorcomm.protocol.messages import Knock, Stateful, View
 from actorcomm.transports.base import Move
 
@@ -42,13 +42,20 @@ class Custody:
         self.used_doors: set[str] = set()
 
     def sync(
-        self, door: str, export: Callable[[], object] | None, shard: Shard, unchanged: object
+        self,
+        door: str,
+        export: Callable[[], object] | None,
+        shard: Shard,
+        unchanged: object,
+        ends_step: bool = True,
     ) -> Operation[Any]:
         """Start a sync. Its result is the state of a peer, or `unchanged` if none was needed.
 
-        `export` gives this rank's state, and is called only if another rank needs it.
+        `export` gives this rank's state, and is called only if another rank needs it. A rank
+        drains only at a sync that `ends_step`.
         """
-        sync = _Sync(self, fit_text(door), export, shard, unchanged)
+        drains = ends_step and self.engine.standing.is_draining
+        sync = _Sync(self, fit_text(door), export, shard, unchanged, drains)
         if self.must_knock:
             self.must_knock, self.out_of_step = False, None
             self.engine.wiring.tell_node(Knock(sync.door))
@@ -66,8 +73,9 @@ class _Sync:
         export: Callable[[], object] | None,
         shard: Shard,
         unchanged: object,
+        drains: bool,
     ) -> None:
-        self._custody, self._engine = custody, custody.engine
+        self._custody, self._engine, self._drains = custody, custody.engine, drains
         self.door, self._export, self._shard, self._unchanged = door, export, shard, unchanged
         # Read once, because the first exchange must be the same if another thread takes it over.
         self._sees_knock = export is not None and door in self._engine.waiting_doors
@@ -76,7 +84,7 @@ class _Sync:
         custody = self._custody
         has_state = self._export is not None or self.door in custody.used_doors
         lacks_state = has_state and self.door not in custody.held_doors
-        return custody.newcomer or lacks_state or self._sees_knock
+        return custody.newcomer or lacks_state or self._sees_knock or self._drains
 
     def pending(self) -> Pending:
         return Pending(Operation(self.door), self._run, is_sync=True)
@@ -92,6 +100,11 @@ class _Sync:
                 # A newcomer would pair its first call in a group with one from before this sync.
                 if not any((yield from self._publish(self._engine.is_short_handed, party))):
                     yield Admission(self.door)
+            if party.place in (leavers := choose_leavers(self.door, statuses)):
+                self._engine.drain()
+                return Raised(Drained())
+            if leavers:
+                yield Interruption()
             result = yield from self._hand_over(party, statuses)
         self._engine.acknowledge(party.view)
         return result
@@ -104,7 +117,9 @@ class _Sync:
         custody = self._custody
         passes_state, holds = self._export is not None, self.door in custody.held_doors
         used = tuple(custody.used_doors)
-        return Status(self._shard, passes_state, holds, custody.newcomer, self._sees_knock, used)
+        holds_all = not custody.newcomer and custody.used_doors <= custody.held_doors
+        news = custody.newcomer, self._sees_knock, used, self._drains, holds_all
+        return Status(self._shard, passes_state, holds, *news)
 
     def _hand_over(self, party: Party, statuses: Sequence[Status]) -> Steps:
         me, donors = party.place, choose_donors(self.door, statuses)

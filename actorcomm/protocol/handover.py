@@ -1,4 +1,4 @@
-"""Who hands state to whom in a sync. Every member works it out from the same statuses."""
+"""Who hands state to whom in a sync, and who leaves. Every member works it out alike."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +13,8 @@ class Status(NamedTuple):
     newcomer: bool
     sees_knock: bool
     used_doors: tuple[str, ...]
+    drains: bool = False
+    holds_all: bool = True  # the state of every door
 
 
 def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:
@@ -31,3 +33,13 @@ def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:
     return [
         place if status.holds else donors.get(status.shard) for place, status in enumerate(statuses)
     ]
+
+
+def choose_leavers(door: str, statuses: Sequence[Status]) -> list[int]:
+    """The places of those that drain now. They stay for as long as others need their state."""
+    has_state = any(status.passes_state or door in status.used_doors for status in statuses)
+    stayers = [status for status in statuses if not status.drains]
+    is_needed = any(status.newcomer or (has_state and not status.holds) for status in statuses)
+    if is_needed or (stayers and not any(status.holds_all for status in stayers)):
+        return []
+    return [place for place, status in enumerate(statuses) if status.drains]

@@ -173,6 +173,10 @@ class Waiting(Message, frozen=True):
     doors: tuple[str, ...]
 
 
+class Drain(Message, frozen=True):
+    """Leave at the next sync."""
+
+
 class NoHolder(Message, frozen=True):
     """Every member is lost, so nobody can admit this newcomer."""
 
@@ -184,5 +188,5 @@ class Farewell(Message, frozen=True):
 ToNode = (
     Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
 )
-News = Halt | Install | Waiting | NoHolder | Note
+News = Halt | Install | Waiting | Drain | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | News

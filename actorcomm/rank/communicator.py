@@ -238,6 +238,13 @@ class Communicator:
             return self._sync(state, shard)
         return self._start("sync", self._sync, state, shard)
 
+    def drain(self) -> None:
+        """Leave the job at the next `sync` or trainer's step, which raises `Drained` on this rank.
+
+        The others go on, and nothing raises there. Any thread or signal handler may call it.
+        """
+        self._engine.standing.is_draining = True
+
     def shared_empty(self, shape: int | Iterable[int], dtype: npt.DTypeLike = np.float32) -> Array:
         """An array that peers on this host read directly, which saves `all_reduce` a copy."""
         lengths = shape if isinstance(shape, Iterable) else (shape,)

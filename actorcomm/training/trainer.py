@@ -210,7 +210,8 @@ class ArrayTrainer:
                 break
             except MembershipChanged:
                 # This rank's sums are untouched. Without state, a sync admits nobody.
-                yield from outcome(comm._custody.sync("a trainer's recovery", None, None, None))
+                door = "a trainer's recovery"
+                yield from outcome(comm._custody.sync(door, None, None, None, ends_step=False))
         if scale:  # A step in which nothing has any weight has no gradient.
             self.optimizer.check()
             self._updates += 1

@@ -1,4 +1,4 @@
-"""SIGKILL at random moments inside every collective. `make soak` runs 200 rounds of it.
+"""SIGKILL at random moments inside every collective.
 
 Each round times a burst of calls, then runs it again with a kernel timer set to kill a rank
 within that time. Survivors check their own buffers, and the test compares what they saw.
@@ -107,6 +107,7 @@ def play(jobs, config, function, setting, rounds, on_failure, ranks=RANKS, **opt
     options |= {"restarts": len(rounds), "on_failure": on_failure}
     job = jobs.start(function, ranks, rounds, seed, **options)
     assert len(job.results(timeout=60 + 10 * len(rounds))) == RANKS
+    assert "terminate called" not in job.output
 
     tries = defaultdict(list)
     for log in job.folder.glob("*.log"):

@@ -1,5 +1,6 @@
 """Puts a test's arrays where its rank computes, so that one test serves the host and the GPU."""
 
+import importlib
 import sys
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 def library_of(comm):
     """CuPy, on a rank that has imported it and has a GPU."""
     return sys.modules["cupy"] if "cupy" in sys.modules and comm.device != "cpu" else np
+
+
+def use_gpu(comm):
+    importlib.import_module("cupy")
+    return library_of(comm)
 
 
 def is_on_gpu(value):

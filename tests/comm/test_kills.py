@@ -1,137 +1,23 @@
-"""SIGKILL at random moments inside every collective. `make soak` runs 200 rounds of it.
-
-Each round times a burst of calls, then runs it again with a kernel timer set to kill a rank
-within that time. Survivors check their own buffers, and the test compares what they saw.
-"""
-
-import contextlib
-import ctypes
-import json
-import math
-import random
-import signal
-import time
-from collections import Counter, defaultdict
+"""SIGKILL at random moments inside every collective. `make soak` runs 200 rounds of it."""
 
 import pytest
 
-from tests.comm.bursts import BURSTS
-from tests.jobs import sync_until_size
+from tests.comm import kills
 
-RANKS = 4
-SIZES = [8, 8, 1 << 10, 1 << 10, 64 << 10, 64 << 10, 1 << 20, 1 << 20, 4 << 20, 25 << 20]
-MODES = ["raise", "shrink"]
-SETTINGS = {"shm": (RANKS, "auto"), "tcp": (RANKS, "tcp"), "nodes": ([2, 1, 1], "auto")}
-CASES = [(setting, mode) for setting in SETTINGS for mode in MODES]
-KILLS_PER_GLOO_KILL = 12  # Each replacement has to import torch.
-
-
-class KillTimer:
-    def __init__(self):
-        self._libc, self._timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
-        event = (ctypes.c_int * 16)(0, 0, signal.SIGKILL)  # struct sigevent, with SIGEV_SIGNAL
-        assert self._libc.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._timer)) == 0
-
-    def set(self, seconds):
-        """Zero disarms it."""
-        when = (ctypes.c_long * 4)(0, 0, *divmod(int(seconds * 1e9), 10**9))
-        assert self._libc.timer_settime(self._timer, 0, when, None) == 0
+SETTINGS = {
+    "shm": (kills.ALL_KINDS, {}),
+    "tcp": (kills.ALL_KINDS, {"transport": "tcp"}),
+    "nodes": (0, {"ranks": [2, 1, 1]}),
+    "gloo": (0, {"transport": "gloo"}),
+}
+CASES = [(setting, mode) for setting in SETTINGS for mode in kills.MODES]
+CASES.remove(("gloo", "raise"))
 
 
-def play_round(comm, timer, kind, nbytes, rng):
-    """Returns what this rank saw, if it took part and lives."""
-    group = rng.choice([None, None, rng.sample(range(RANKS), rng.choice([3, 4]))])
-    ranks = group or range(RANKS)
-    # Now and then a second rank dies at about the same time, perhaps during the recovery.
-    victims = {rank: rng.random() for rank in rng.sample(ranks, rng.choice([1, 1, 2]))}
-
-    def scope():
-        """A group is new in each pass, so some kills come while its links are opened."""
-        return comm.group(group) if group else contextlib.nullcontext(comm)
-
-    burst, seconds = None, 0
-    if comm.rank in ranks:
-        with scope() as among:
-            burst = kind(among, nbytes, rng)
-    for share in (0, 0, victims.get(comm.rank, 0)):
-        if burst:
-            burst.prepare()
-        comm.barrier().wait()
-        if burst:
-            began = time.perf_counter()
-            timer.set(share * seconds)
-            with scope() as among:
-                burst.run(among)
-            timer.set(0)
-            seconds = time.perf_counter() - began
-    return burst, bool(group)
-
-
-def kill_rounds(comm, rounds, seed):
-    """Each of the `rounds` is played until somebody dies in it."""
-    timer, state = KillTimer(), {"tries": 0, "done": 0}
-    while (state := sync_until_size(comm, state, RANKS))["done"] < len(rounds):
-        number, nbytes = rounds[state["done"]]
-        rng = random.Random(f"{seed} {state['tries']}")
-        burst, is_group = play_round(comm, timer, BURSTS[number], nbytes, rng)
-        saw = burst and burst.check()
-        comm.sync().wait()
-        lost = sorted(set(range(RANKS)) - set(comm.members))
-        if burst:
-            record = {
-                "try": state["tries"],
-                "kind": type(burst).__name__,
-                "nbytes": burst.base[0].nbytes,
-                "algorithm": burst.algorithm,
-                "in a group": is_group,
-                "lost": lost,
-                "outlives": burst.outlives(lost),
-                "cut short": burst.is_collective and saw[-1] != burst.members,
-                "saw": saw if burst.is_collective else None,
-            }
-            with open(f"{comm.rank}.log", "a") as log:
-                print(json.dumps(record), file=log)
-        state = {"tries": state["tries"] + 1, "done": state["done"] + bool(lost)}
-
-
-def choose_rounds(config, setting, on_failure):
-    """The two modes share out the kinds. However few kills are asked for, a transport gets all."""
-    count = math.ceil(
-        config.getoption("kills") / (KILLS_PER_GLOO_KILL if setting == "gloo" else len(CASES))
-    )
-    rng = random.Random(f"{config.getoption('kill_seed')} {setting}")
-    kinds = rng.sample(range(len(BURSTS)), len(BURSTS))
-    halves = kinds[::2], kinds[1::2]
-    own, other = halves if on_failure == MODES[0] else reversed(halves)
-    count = count if setting in ("nodes", "gloo") else max(count, len(own))
-    rng = random.Random(f"{rng.random()} {on_failure}")
-    return [((own + other)[n % len(kinds)], rng.choice(SIZES)) for n in range(count)]
-
-
-@pytest.mark.parametrize(("setting", "on_failure"), [*CASES, ("gloo", "shrink")])
+@pytest.mark.parametrize(("setting", "on_failure"), CASES)
 def test_survivors_agree_and_results_are_exact(jobs, request, setting, on_failure):
-    rounds = choose_rounds(request.config, setting, on_failure)
-    seed = f"{request.config.getoption('kill_seed')} {setting} {on_failure}"
-    ranks, transport = SETTINGS.get(setting, (RANKS, setting))
-    options = {"restarts": len(rounds), "on_failure": on_failure, "transport": transport}
-    job = jobs.start(kill_rounds, ranks, rounds, seed, **options)
-    assert len(job.results(timeout=60 + 10 * len(rounds))) == RANKS
-    assert "terminate called" not in job.output
-
-    tries = defaultdict(list)
-    for log in job.folder.glob("*.log"):
-        for record in map(json.loads, log.read_text().splitlines()):
-            tries[record["try"]].append(record)
-    for records in tries.values():
-        assert all(record == records[0] for record in records), records
-
-    deadly = [record for record, *_ in tries.values() if record["lost"]]
-    cut_short = [record for record in deadly if record["cut short"]]
-    assert len(deadly) == len(rounds)
-    assert len(cut_short) >= len(rounds) // 3
-    if on_failure == "shrink":
-        assert all(all(record["saw"]) for record in deadly if record["outlives"])
-    print(f"\n{setting}, {on_failure}: {sum(len(r['lost']) for r in deadly)} kills", end="")
-    print(f" in {len(deadly)} rounds, of which {len(cut_short)} cut a collective short")
-    for key in ("kind", "nbytes", "algorithm", "in a group"):
-        print(f"  {key}: {dict(sorted(Counter(record[key] for record in cut_short).items()))}")
+    fewest, options = SETTINGS[setting]
+    rounds = kills.choose_rounds(request.config, setting, on_failure, fewest)
+    if setting == "gloo":  # Each replacement has to import torch.
+        rounds = rounds[::2]
+    kills.play(jobs, request.config, kills.kill_rounds, setting, rounds, on_failure, **options)

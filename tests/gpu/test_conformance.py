@@ -3,6 +3,7 @@
 import pytest
 
 from tests.comm import conformance
+from tests.comm.places import use_gpu
 
 SETTINGS = {
     "nccl": {"ranks": 4, "transport": "nccl"},
@@ -12,8 +13,7 @@ SETTINGS = {
 
 
 def conform(comm, seed, repeats):
-    import cupy  # noqa: F401  (The suite uses the GPU if it finds this loaded.)
-
+    use_gpu(comm)
     count = conformance.conform_at_every_size(comm, seed, repeats, large_share=0.04)
     return count, comm.device
 

@@ -1,12 +1,15 @@
 """Which device a rank gets, and what it is told when something is missing. Only on the double."""
 
+import atexit
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import actorcomm as ac
 from actorcomm.arrays.devices import parse_device
+from tests.comm.places import use_gpu
 from tests.gpu import real
 
 VISIBLE = {"CUDA_VISIBLE_DEVICES": "2,0"}
@@ -40,6 +43,26 @@ def test_both_ways_to_share_one_gpu_use_nccl(jobs, doubled, setting):
     shared = real.sharing(doubled(1), 1) | setting
     results = jobs.run(sum_on_own_device, 2, flags=["--devices", "0,1"], environment=shared)
     assert {(name, how) for name, _, how in results.values()} == {("cuda:0", "nccl")}
+
+
+def frugal(comm):
+    from cupy import _machine
+
+    cupy = use_gpu(comm)
+    x = cupy.ones(1 << 18, "f4")
+    cupy.get_default_memory_pool().set_limit(size=int(2.1 * x.nbytes))
+    for _ in range(4):
+        comm.all_reduce(x, out=x).wait()
+    with ThreadPoolExecutor(1) as elsewhere:  # Its current device is 0.
+        gathering = elsewhere.submit(comm.all_gather_list, [x[:2], x[:1]]).result()
+    assert [[each.tolist() for each in row] for row in gathering.wait()] == [[[16, 16], [16]]] * 2
+    atexit.register(lambda: print("contexts", sorted(_machine.contexts - {int(comm.device[-1])})))
+
+
+def test_a_rank_takes_one_more_buffer_and_touches_no_other_gpu(jobs, doubled):
+    job = jobs.start(frugal, 2, environment=doubled(2))
+    job.results()
+    assert job.output.count("contexts []") == 2, job.output
 
 
 def refusal(comm, how):

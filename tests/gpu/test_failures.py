@@ -1,16 +1,18 @@
 """Deaths inside NCCL, and an NCCL that does not come back."""
 
 import os
+import signal
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import actorcomm as ac
 from actorcomm.transports import fabric
 from tests.comm import kills
-from tests.comm.places import library_of
+from tests.comm.places import use_gpu
 from tests.jobs import await_mark, die, mark, sync_until_size, until
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20]
@@ -18,8 +20,7 @@ SETTINGS = {"nccl": [], "mixed": ["--devices", "0,1,cpu,2"]}
 
 
 def kill_rounds(comm, rounds, seed):
-    import cupy  # noqa: F401  (The bursts use the GPU if they find this loaded.)
-
+    use_gpu(comm)
     # A survivor's call may be stuck for good, and this test has many more deaths than a job has.
     fabric.MAX_ABANDONED_THREADS = 1000
     kills.kill_rounds(comm, rounds, seed)
@@ -39,7 +40,7 @@ def steps(comm, fault):
     """Three ranks count to 4 on their GPUs, and `fault` strikes the first processes in step 1."""
     from cupy.cuda import nccl
 
-    cupy = library_of(comm)
+    cupy = use_gpu(comm)
     fabric.ABORT_DEADLINE_S = fabric.OPEN_DEADLINE_S = fabric.FAILURE_GRACE_S = 1.5
     fabric.RETURN_PATIENCE_S = 0.1
     state, is_first = {"step": 0, "total": np.zeros(1000)}, not comm.joined_late
@@ -119,7 +120,7 @@ def test_the_job_outlives_it(jobs, doubled, fault, replaced, text):
 def stuck_in_nccl(comm):
     from cupy.cuda import nccl
 
-    cupy = library_of(comm)
+    cupy = use_gpu(comm)
     comm.all_reduce(cupy.ones(1)).wait()
     nccl.faults.group_blocks = comm.rank == 1
     with pytest.raises(ac.MembershipChanged, match="op_timeout"):
@@ -132,19 +133,61 @@ def test_a_hang_among_the_living_ends_at_op_timeout(jobs, doubled):
     assert "all_reduce(float16 (9,), sum) has waited 1 s for rank" in job.output
 
 
-def message_after_leaving(comm):
-    import cupy
+def send_then_sync(comm):
+    cupy = use_gpu(comm)
+    comm.sync().wait()
+    if comm.rank == 1:
+        mark("receiver", os.getpid())
+        os.kill(os.getpid(), signal.SIGSTOP)
+    pid = int(await_mark("receiver"))
+    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    sending, syncing = comm.send(cupy.ones(100), 1), comm.sync()
+    time.sleep(0.1)
+    os.kill(pid, signal.SIGKILL)
+    syncing.wait()
+    with pytest.raises(ac.MembershipChanged):
+        sending.wait()
+    comm.sync().wait()
+    return comm.all_reduce(1).wait()
 
-    assert comm.device != "cpu"
+
+def test_a_send_to_a_rank_that_a_sync_has_dropped_raises(jobs, gpus):
+    assert jobs.run(send_then_sync, 2, on_failure="shrink", environment=gpus(2)) == {0: 1}
+
+
+def send_before_admission(comm):
+    cupy = use_gpu(comm)
+    if comm.joined_late:
+        operations = [comm.sync({}), comm.send(cupy.full(3, 1), 0, tag=1), comm.send(2, 0, tag=2)]
+        return [operation.wait() for operation in operations]
+    comm.sync({}).wait()
+    if comm.rank == 1:
+        die()
+    with pytest.raises(ac.MembershipChanged):
+        comm.barrier().wait()
+    sync_until_size(comm, {}, 2)
+    return comm.recv(1, tag=1).wait().tolist(), comm.recv(1, tag=2).wait()
+
+
+def test_a_newcomers_sends_wait_for_its_sync(jobs, gpus):
+    assert jobs.run(send_before_admission, 2, environment=gpus(2))[0] == ([1, 1, 1], 2)
+
+
+def message_after_leaving(comm):
+    """It arrives before the receiver's first call, while that has work queued on freed memory."""
+    cupy = use_gpu(comm)
     if comm.rank == 0:
+        await_mark("busy")
         comm.send(cupy.arange(5000), 1).wait()
         mark("sender", os.getpid())
         return None
+    own = cupy.full(5000, 1) + 1
+    mark("busy")
     pid = int(await_mark("sender"))
     until(lambda: not os.path.exists(f"/proc/{pid}"))
     time.sleep(0.1)
-    return comm.recv(0).wait().sum().item()
+    return own.sum().item(), comm.recv(0).wait().sum().item()
 
 
 def test_a_message_outlives_its_sender(jobs, gpus):
-    assert jobs.run(message_after_leaving, 2, environment=gpus(2))[1] == 5000 * 4999 // 2
+    assert jobs.run(message_after_leaving, 2, environment=gpus(2))[1] == (10_000, 12_497_500)

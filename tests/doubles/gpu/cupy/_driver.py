@@ -1,5 +1,11 @@
 """`cupy.cuda.driver`, which in CuPy is an attribute that cannot be imported by that path."""
 
+from cupy import _machine
+
+
+def ctxGetCurrent():
+    return int(_machine.has_device())
+
 
 class CUDADriverError(RuntimeError):
     def __init__(self, status):

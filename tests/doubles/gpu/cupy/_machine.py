@@ -25,6 +25,7 @@ _ERRORS = {
 }
 
 traffic = Counter(to_host=0, to_device=0)
+contexts = set()  # From CUDA 12 on, to choose a device makes one there.
 _thread = threading.local()
 
 
@@ -79,8 +80,13 @@ def current_device():
     return checked(getattr(_thread, "device", 0))
 
 
+def has_device():
+    return hasattr(_thread, "device")
+
+
 def set_device(device):
     _thread.device = checked(device)
+    contexts.add(device)
 
 
 def bus_number(device):
