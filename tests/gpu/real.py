@@ -20,7 +20,8 @@ def count_gpus():
 def environment(wanted):
     found = count_gpus()
     assert found, "these tests need a GPU and CuPy; see what `actorcomm doctor` says"
-    plain = ON_THIS_HOST | {"PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    plain = ON_THIS_HOST | {"PYTHONPATH": path}
     return plain if found >= wanted else sharing(plain, found)
 
 
