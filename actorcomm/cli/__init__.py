@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli import bench, doctor, run
+from actorcomm.cli import bench, check, doctor, run
 from actorcomm.errors import ActorcommError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
     run.run
 )
+app.command()(check.check)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 

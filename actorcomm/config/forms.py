@@ -200,6 +200,8 @@ class Argument(Form):
 
 class Command(Form):
     wanted = 'a command, such as "python train.py" or ["python", "train.py"]'
+    _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
+    _OPERATOR = re.compile(r"[|&;<>`]|\$[\w{(]|(?<!\S)[#~]")
 
     def read(self, value: object, place: str) -> tuple[str, ...]:
         try:
@@ -208,6 +210,12 @@ class Command(Form):
             raise self.refuse(value, place, f" {error}.") from None
         if not isinstance(words, list) or not words or words[0] == "":
             raise self.refuse(value, place)
+        unquoted = self._QUOTED.sub("_", value) if isinstance(value, str) else ""
+        if operator := self._OPERATOR.search(unquoted):
+            hint = (
+                f' No shell runs it, so put {operator[0][0]} in quotes, or use ["sh", "-c", "..."].'
+            )
+            raise self.refuse(value, place, hint)
         return tuple(Argument().read(word, f"{place}[{n}]") for n, word in enumerate(words))
 
     def schema(self, definitions: Schema) -> Schema:

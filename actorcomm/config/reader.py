@@ -79,12 +79,16 @@ def _parse(text: str, top: str) -> dict[str, Any]:
 
 
 def _explain(error: str, text: str) -> str:
-    lines = text.rstrip().split("\n")
+    lines = text.rstrip("\r\n").split("\n")
     found = re.search(r"\(at line (\d+), column \d+\)$", error)
     number = min(int(found[1]), len(lines)) if found else len(lines)
-    line, hint = lines[number - 1].strip(), ""
+    line, hint = lines[number - 1].strip(" \t\r"), ""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         hint = " Use straight quotes."
+    elif "\r" in line:
+        hint = " Save the file with LF or CRLF line ends."
+    elif not line.replace("\t", "").isprintable():
+        hint = " Remove the invisible character that is shown there as an escape."
     elif error.startswith(("Cannot declare", "Cannot overwrite")) and "children]" in line:
         hint = " Begin every child with double brackets, as in [[supervisor.children]]."
     elif error.startswith(("Invalid value", "Expected newline")) and "=" in line:

@@ -14,13 +14,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from actorcomm.actors import Actor
+from actorcomm.actors import Actor, Pool, Supervisor
 from actorcomm.config import ActorSpec, RanksSpec
 from actorcomm.config.reader import nearest_file
 from actorcomm.config.wording import at_key, brief, listing, mistake, nearest
 from actorcomm.errors import describe_reason
 
 OWN_PYTHON = ("python", "python3")
+
+_SPLIT_IT = " In a list, each word is an item of its own."
 
 
 def find_actor(spec: ActorSpec, folder: Path, *, is_template: bool = False) -> type[Actor[Any]]:
@@ -37,6 +39,11 @@ def find_actor(spec: ActorSpec, folder: Path, *, is_template: bool = False) -> t
         found = getattr(found, part)
     if not (isinstance(found, type) and issubclass(found, Actor)):
         raise mistake(place, f"{brief(spec.actor)} is not a class derived from actorcomm.Actor.")
+    if found in (Supervisor, Pool):
+        raise mistake(place, "leave this key out, and give the child children or a template.")
+    if inspect.isabstract(found):
+        lacking = listing(sorted(getattr(found, "__abstractmethods__", ())))
+        raise mistake(place, f"{brief(spec.actor)} is abstract. It must define {lacking}.")
     _check_kwargs(spec, found, is_template)
     return found
 
@@ -89,7 +96,11 @@ def _nearest_module(missing: str, folder: str) -> str:
 
 
 def _check_kwargs(spec: ActorSpec, actor: type, is_template: bool) -> None:
-    place, signature = at_key(spec.where, "kwargs"), inspect.signature(actor)
+    place = at_key(spec.where, "kwargs")
+    try:
+        signature = inspect.signature(actor)
+    except ValueError:  # A base class written in C does not tell what it takes.
+        return
     parameters = signature.parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
@@ -105,7 +116,9 @@ def _check_kwargs(spec: ActorSpec, actor: type, is_template: bool) -> None:
 
 def find_command(spec: RanksSpec, folder: Path) -> list[str]:
     """The command to run in `folder`. A bare `python`, or a script alone, gets this Python."""
-    place, (program, *arguments) = at_key(spec.where, "command"), spec.command
+    place = at_key(spec.where, "command")
+    # The file's own bytes, which an ASCII locale could not encode again.
+    program, *arguments = (os.fsdecode(word.encode()) for word in spec.command)
     if program in OWN_PYTHON:
         program = sys.executable
     elif program == "-m" or (program.endswith(".py") and not _on_path(program, spec, folder)):
@@ -141,7 +154,9 @@ def _find_program(program: str, spec: RanksSpec, folder: Path, place: str) -> st
         raise mistake(place, f"{brief(program)} is not executable. Run chmod +x on it.")
     hint = nearest(program, OWN_PYTHON) or nearest_file(local)
     if " " in program:
-        hint = " In a list, each word is an item of its own."
+        hint = _SPLIT_IT
+    elif "=" in program:
+        hint = " Set variables with the key env."
     raise mistake(place, f"there is no program {brief(program)}, on PATH or in {folder}.{hint}")
 
 
@@ -166,7 +181,8 @@ def _check_python_arguments(
 def _check_script(name: str, folder: Path, place: str) -> None:
     script = folder / name
     if not os.path.isfile(script) and not os.path.isfile(script / "__main__.py"):
-        raise mistake(place, f"there is no script {brief(name)} in {folder}.{nearest_file(script)}")
+        hint = _SPLIT_IT if name.startswith("python") and " " in name else nearest_file(script)
+        raise mistake(place, f"there is no script {brief(name)} in {folder}.{hint}")
 
 
 def _check_module(module: str, spec: RanksSpec, folder: Path, place: str) -> None:
