@@ -1,7 +1,6 @@
 """`actorcomm check`."""
 
 import contextlib
-import inspect
 import json
 import math
 import sys
@@ -23,14 +22,12 @@ from actorcomm.config import (
     read_tree,
 )
 from actorcomm.config.forms import Choice, Time
-from actorcomm.config.schema import walk
+from actorcomm.config.schema import RANK_DEFAULTS, walk
 from actorcomm.config.tables import Spec, keys_of
 from actorcomm.config.wording import printable, spell
 from actorcomm.errors import InvalidArgument
 from actorcomm.node.building import build_children, node_options
 from actorcomm.node.options import NodeOptions
-from actorcomm.rank.connect import connect
-from actorcomm.rank.tree import MAX_RESTARTS_PER_SECOND
 
 WIDTH = 100
 
@@ -81,9 +78,7 @@ def _outline(tree: Tree, options: NodeOptions | None) -> Iterator[str]:
     if tree.ranks is None and not _given(tree.rank):
         return
     yield "rank" if tree.ranks else "rank (unused, since no child has ranks)"
-    defaults = {name: each.default for name, each in inspect.signature(connect).parameters.items()}
-    defaults |= {"strategy": "one_for_one", "max_restarts": MAX_RESTARTS_PER_SECOND, "period": 1.0}
-    yield from _settings(tree.rank, "  ", **defaults | _given(tree.rank))
+    yield from _settings(tree.rank, "  ", **RANK_DEFAULTS | _given(tree.rank))
     yield from _branches(tree.rank.children, "  ", options)
 
 

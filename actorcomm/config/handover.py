@@ -14,6 +14,8 @@ import msgspec
 from actorcomm.config.schema import RankSpec
 from actorcomm.config.wording import spell
 
+MAX_HANDOVER_BYTES = 100_000  # An environment variable holds 128 KiB.
+
 _MARK = "$"
 _DATES = (datetime.datetime, datetime.date, datetime.time)
 

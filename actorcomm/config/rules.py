@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from actorcomm.config.handover import MAX_HANDOVER_BYTES, rank_to_json
 from actorcomm.config.schema import (
     ChildSpec,
     NestedSpec,
@@ -34,6 +35,9 @@ def check_tree(tree: Tree) -> None:
             problem = "no child can end a rank's own tree. Remove this key."
             raise mistake(at_key(child.where, "significant"), problem)
     _check_children(tree.rank.children, "never")
+    if len(rank_to_json(tree.rank)) > MAX_HANDOVER_BYTES:
+        problem = f"takes more than the {MAX_HANDOVER_BYTES:,} bytes that a rank can be handed"
+        raise mistake(tree.rank.where, f"{problem}. Move large kwargs to a file.")
 
 
 def _check_supervisor(supervisor: SupervisorSpec) -> None:

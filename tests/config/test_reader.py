@@ -158,6 +158,7 @@ MISTAKES = [
     (TRAINERS.replace("supervisor", "rank"), "a rank cannot have ranks"),
     (IN_RANK.replace("counter", "optimizer"), 'rank.children[0] ("optimizer").name: '),
     (IN_RANK + "significant = true", "no child can end"),
+    (IN_RANK + f"kwargs.a = '{'x' * 100_000}'", "rank: takes more than the 100,000 bytes"),
     ("#" * 2**20 + "\n", "at most 1,048,576 bytes"),
     ("a = " + "[" * 70 + "]" * 70, "64 deep"),
     ("a = " + "[" * 5000, "64 deep"),
