@@ -22,6 +22,7 @@ from actorcomm.actors import (
     Timer,
     run,
 )
+from actorcomm.cluster.registry import message
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.plan import Call, Plan
 from actorcomm.errors import (
@@ -37,6 +38,7 @@ from actorcomm.errors import (
     MembershipChanged,
     Mismatch,
     Refuse,
+    RemoteError,
     StartFailed,
     StateLost,
     SupervisorGaveUp,
@@ -49,11 +51,14 @@ from actorcomm.training.trainer import ArrayTrainer
 
 if TYPE_CHECKING:
     from actorcomm import testing as testing
+    from actorcomm.cluster.attachment import attach
 else:
 
     def __getattr__(name: str) -> object:
         if name == "testing":  # Only tests should pay for loading it.
             return importlib.import_module("actorcomm.testing")
+        if name == "attach":
+            return importlib.import_module("actorcomm.cluster.attachment").attach
         raise AttributeError(f"module 'actorcomm' has no attribute {name!r}")
 
 
@@ -86,6 +91,7 @@ __all__ = [
     "Reason",
     "Ref",
     "Refuse",
+    "RemoteError",
     "Reply",
     "StartFailed",
     "StateLost",
@@ -95,8 +101,10 @@ __all__ = [
     "SupervisorGaveUp",
     "Timer",
     "Unavailable",
+    "attach",
     "compression",
     "connect",
+    "message",
     "optim",
     "run",
 ]

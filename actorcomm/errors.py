@@ -13,7 +13,7 @@ class InvalidArgument(ActorcommError, ValueError):
 
 
 class Disconnected(ActorcommError):
-    """This rank is not part of a job: it could not join, or has left."""
+    """This rank could not join its job or has left it, or a node could not be reached."""
 
 
 class Unavailable(InvalidArgument):
@@ -65,8 +65,25 @@ class ActorDied(ActorcommError):
     def __str__(self) -> str:
         if self.reason == "noproc":
             return f"actor {self.name!r} is not running, so it did not get the message"
+        if self.reason == "nodedown":
+            fate = "may or may not have got" if self.delivered else "did not get"
+            why = f": {self.__cause__}" if self.__cause__ else ""
+            return f"actor {self.name!r} {fate} the message, as its node is down (nodedown){why}"
         when = "while handling" if self.delivered else "before it got to"
         return f"actor {self.name!r} ended ({describe_reason(self.reason)}) {when} the message"
+
+
+class RemoteError(ActorcommError):
+    """An exception on another node, of which only text travels."""
+
+    def __init__(self, type_name: str, text: str, traceback: str = "") -> None:
+        super().__init__(type_name, text, traceback)
+        self.type_name, self.text, self.traceback = type_name, text, traceback
+        if traceback:
+            self.add_note(f"On its own node:\n{traceback.rstrip()}")
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.text}" if self.text else self.type_name
 
 
 class CallTimeout(ActorcommError, TimeoutError):

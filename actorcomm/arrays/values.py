@@ -21,10 +21,13 @@ from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
 
 MAX_DEPTH = 100
+MAX_AXES = 64
 ALIGN_BYTES = 64
+PLAIN = frozenset((type(None), bool, int, float, str, bytes))  # each is its own node
 NO_DATA: Array = np.empty(0, np.uint8)
+FIRST_FREE_TAG = 10
 _LIST, _TUPLE, _DICT, _BIG_INT, _COMPLEX, _ARRAY, _SCALAR, _TENSOR, _GPU_ARRAY, _GPU_TENSOR = range(
-    10
+    FIRST_FREE_TAG
 )
 _ON_GPU = {_ARRAY: _GPU_ARRAY, _TENSOR: _GPU_TENSOR}
 
@@ -40,7 +43,7 @@ NOTHING = Packed(b"", NO_DATA)
 def pack(value: object, what: str) -> Packed:
     if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
         return Packed(_array_outline(value.dtype, value.shape, what), value)
-    writer = _Writer()
+    writer = Writer()
     outline = writer.outline(value, what)
     if len(writer.arrays) <= 1:
         return Packed(outline, sides.convert(writer.arrays[0][1]) if writer.arrays else NO_DATA)
@@ -56,58 +59,78 @@ def outline_of(value: object, what: str) -> bytes:
     """Raises as `pack` does, and copies nothing."""
     if type(value) is np.ndarray:
         return _array_outline(value.dtype, value.shape, what)
-    return _Writer().outline(value, what)
+    return Writer().outline(value, what)
 
 
 @lru_cache(4096)
 def _array_outline(dtype: DType, shape: tuple[int, ...], what: str) -> bytes:
-    return _Writer().outline(np.broadcast_to(np.empty((), dtype), shape), what)
+    return Writer().outline(np.broadcast_to(np.empty((), dtype), shape), what)
 
 
-class _Writer:
+def pack_node(node: object) -> bytes:
+    packed: bytes = msgpack.packb(node, default=big_int, unicode_errors="surrogatepass")
+    return packed
+
+
+def big_int(value: int) -> list[object]:
+    """msgpack asks for this beyond 64 bits, which a random generator's state has."""
+    return [_BIG_INT, hex(value)]
+
+
+class Writer:
+    """Makes the node of a value. A subclass adds kinds in `other`, from `FIRST_FREE_TAG` on."""
+
+    remedy = "Use dicts, lists and tuples of arrays, tensors, numbers, strings, bytes and None."
+
     def __init__(self) -> None:
         self.arrays: list[tuple[int, Array]] = []
         self.nbytes, self.on_gpu = 0, False
         self._in_key = False  # An array there could not be hashed when it arrives.
 
     def outline(self, value: object, what: str) -> bytes:
-        node = self._node(value, what, 0)
+        node = self.node(value, what, 0)
         top = [self.nbytes, len(self.arrays), self.on_gpu, node]
         try:
-            outline: bytes = msgpack.packb(top, unicode_errors="surrogatepass")
+            return pack_node(top)
         except ValueError as error:
             raise InvalidArgument(f"{what}: {error}; send 4 GiB or more as an array") from None
-        return outline
 
-    def _node(self, value: object, path: str, depth: int) -> object:
+    def node(self, value: object, path: str, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise InvalidArgument(
                 f"{path[:60]}... is nested more than {MAX_DEPTH} deep, or in a cycle"
             )
-        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
-            return self._array(value, _ARRAY if isinstance(value, np.ndarray) else _SCALAR, path)
-        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
-            return [_BIG_INT, hex(value)]  # A random generator's state has these.
-        if value is None or isinstance(value, int | float | str | bytes):
+        if type(value) in PLAIN:
             return value
-        if isinstance(value, complex):
-            return [_COMPLEX, value.real, value.imag]
         if isinstance(value, list | tuple):
-            items = (self._node(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value))
-            return [_LIST if isinstance(value, list) else _TUPLE, *items]
+            tag = _LIST if isinstance(value, list) else _TUPLE
+            if depth < MAX_DEPTH and PLAIN.issuperset(map(type, value)):
+                return [tag, *value]
+            return [tag, *(self.node(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(value))]
         if isinstance(value, dict):
             node: list[object] = [_DICT]
             for key, item in value.items():
+                if depth < MAX_DEPTH and type(key) in PLAIN and type(item) in PLAIN:
+                    node += key, item
+                    continue
                 self._in_key = True
-                node.append(self._node(key, f"a key of {path}", depth + 1))
+                node.append(self.node(key, f"a key of {path}", depth + 1))
                 self._in_key = False
-                node.append(self._node(item, f"{path}[{key!r}]", depth + 1))
+                node.append(self.node(item, f"{path}[{key!r}]", depth + 1))
             return node
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
+            return self._array(value, _ARRAY if isinstance(value, np.ndarray) else _SCALAR, path)
+        if isinstance(value, int | float | str | bytes):
+            return value
+        if isinstance(value, complex):
+            return [_COMPLEX, value.real, value.imag]
+        return self.other(value, path, depth)
+
+    def other(self, value: object, path: str, depth: int) -> object:
         if not self._in_key and (array := foreign.view(value, path)) is not None:
             return self._array(array, _TENSOR if foreign.is_tensor(value) else _ARRAY, path)
         raise InvalidArgument(
-            f"{path} is a {type(value).__name__}, which cannot be sent. Use dicts, lists and "
-            "tuples of arrays, tensors, numbers, strings, bytes and None."
+            f"{path} is a {type(value).__name__}, which cannot be sent. {self.remedy}"
         )
 
     def _array(self, value: object, tag: int, path: str) -> list[object]:
@@ -159,16 +182,46 @@ def _build_array(tag: int, dtype: DType, shape: tuple[int, ...], data: Array, st
 
 
 def _build(node: Any, data: Array, start: int) -> Any:
-    if not isinstance(node, list):
-        return node
-    tag, *rest = node
-    if tag >= _ARRAY:
-        return _build_array(tag, by_name(rest[0]), tuple(rest[1]), data, start + rest[2])
-    if tag == _BIG_INT:
-        return int(rest[0], 16)
-    if tag == _COMPLEX:
-        return complex(*rest)
-    items = [_build(item, data, start) for item in rest]
-    if tag == _DICT:
-        return dict(zip(items[::2], items[1::2], strict=True))
-    return items if tag == _LIST else tuple(items)
+    return Builder(data, start).build(node, 0)
+
+
+class Builder:
+    """Makes the value of a node. One that no `Writer` wrote raises, and reads only the data."""
+
+    def __init__(self, data: Array, start: int) -> None:
+        self._data, self._start, self._used = data, start, 0
+
+    def build(self, node: Any, depth: int) -> Any:
+        if type(node) is not list:
+            return node
+        tag, *rest = node
+        if tag in (_LIST, _TUPLE, _DICT):
+            items = self.build_all(rest, depth)
+            if tag == _DICT:
+                return dict(zip(items[::2], items[1::2], strict=True))
+            return items if tag == _LIST else tuple(items)
+        if tag in range(_ARRAY, FIRST_FREE_TAG):
+            return self._array(tag, by_name(rest[0]), tuple(rest[1]), rest[2])
+        if tag == _BIG_INT:
+            return int(rest[0], 16)
+        return complex(*rest) if tag == _COMPLEX else self.other(tag, rest, depth)
+
+    def build_all(self, nodes: list[Any], depth: int) -> list[Any]:
+        """The parts of what is at that depth."""
+        if nodes and depth >= MAX_DEPTH:
+            raise InvalidArgument(f"it is nested more than {MAX_DEPTH} deep")
+        return [self.build(node, depth + 1) if type(node) is list else node for node in nodes]
+
+    def other(self, tag: object, rest: list[Any], depth: int) -> Any:
+        """A subclass builds what its `Writer` has added."""
+        raise ValueError("a value has an unknown tag")
+
+    def _array(self, tag: int, dtype: DType, shape: tuple[int, ...], at: int) -> Any:
+        # numpy takes a negative offset, and reads before the buffer.
+        is_shape = len(shape) <= MAX_AXES and all(type(n) is int and n >= 0 for n in shape)
+        if not is_shape or at < self._used or at % ALIGN_BYTES:
+            raise ValueError("an array is out of place")
+        self._used = at + math.prod(shape) * dtype.itemsize
+        if self._start + self._used > self._data.nbytes:
+            raise ValueError("an array is larger than its data")
+        return _build_array(tag, dtype, shape, self._data, self._start + at)

@@ -1,1 +1,1 @@
-"""The control plane: authenticated ZeroMQ links among nodes and their ranks, and liveness."""
+"""Authenticated ZeroMQ links among nodes and their ranks, liveness, and actors across nodes."""

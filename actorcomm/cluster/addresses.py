@@ -1,12 +1,15 @@
 """Reading addresses, and finding out where they lead."""
 
+import asyncio
 import contextlib
 import fcntl
 import ipaddress
 import os
 import re
 import socket
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from actorcomm.errors import InvalidArgument
 from actorcomm.protocol.joining import Address
@@ -79,6 +82,24 @@ def resolve(host: str) -> list[str]:
         return [host]
     found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
     return sorted(dict.fromkeys(found), key=family_of)
+
+
+async def look_up(host: str) -> list[str]:
+    """As `resolve`, without blocking the loop."""
+    if is_ip(host):
+        return [host]
+    found: Future[list[str]] = Future()
+    found.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            found.set_result(resolve(host))
+        except OSError as error:
+            found.set_exception(error)
+
+    # The loop's own threads would keep the node from exiting while a name server is silent.
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(found)
 
 
 def local_end(peer: Address) -> str:

@@ -1,4 +1,4 @@
-"""The listening end of the trunks between nodes."""
+"""A node's one listening port: for the trunks of its job, and for the lines to its actors."""
 
 import asyncio
 import secrets
@@ -7,118 +7,193 @@ from collections.abc import Callable
 
 import zmq
 import zmq.asyncio
-from zmq.utils.monitor import parse_monitor_message
 
 from actorcomm.cluster import trunk, wire
+from actorcomm.cluster.line import Line, silence
 from actorcomm.cluster.listeners import address_of
+from actorcomm.cluster.pump import MORE, NOW, Pump
 from actorcomm.cluster.secret import SECRET_REMEDY, Keys
 from actorcomm.cluster.switchboard import Doorkeeper
 from actorcomm.protocol.events import Event, Lost
-from actorcomm.protocol.joining import Answer, Inquiry, Refusal, Searching
+from actorcomm.protocol.joining import Answer, Inquiry, Knock, Refusal, Searching
 from actorcomm.protocol.messages import PROTOCOL_VERSION, Message
 
 SHORTEST_PAUSE_S = 0.001
 LONGEST_PAUSE_S = 1.0
+HANDSHAKE_TIMEOUT_S = 30.0
+
+NO_JOB = Refusal("it runs no job; join a node of `actorcomm run`, or one whose tree has ranks")
 
 
 class Gate:
-    """Gives every inquiry its `answer`. On the founder, it also passes on what nodes report.
+    """Serves on the running loop until `close`, and outlives any job.
 
-    A caller is known by the bytes that ZeroMQ gives its connection. Its last event is `Lost`.
+    Every inquiry gets the `answer`. On a job's founder, `on_event` gets what nodes report: a caller
+    is known by the bytes that ZeroMQ gives its connection, and its last event is `Lost`. A mesh
+    sets `on_line`. A caller that is silent for `timeout` seconds is cut off.
     """
 
     def __init__(
-        self,
-        context: zmq.asyncio.Context,
-        keys: Keys,
-        listener: socket.socket,
-        node_timeout: float,
-        say: Callable[[str], None],
+        self, keys: Keys, listener: socket.socket, timeout: float, say: Callable[[str], None]
     ) -> None:
         self.address = address_of(listener)
-        self.own_answer = Searching(secrets.token_hex(12))
-        self.answer: Answer = self.own_answer
+        self.own_answer = Searching(
+            secrets.token_hex(12)
+        )  # for a node that has yet to find its job
+        self.answer: Answer = NO_JOB
         self.on_event: Callable[[bytes, Event], None] | None = None
-        self._say = say
-        self._callers: set[bytes] = set()
-        self._doorkeeper = Doorkeeper(context, keys)
-        self._socket = trunk.open_end(context, zmq.ROUTER, node_timeout)
+        self.on_line: Callable[[Line], None] | None = None
+        self._timeout, self._say, self._has_warned = timeout, say, False
+        self._loop = asyncio.get_running_loop()
+        self._trunks: set[bytes] = set()
+        self._lines: dict[bytes, Line] = {}
+        self._dismissed: set[bytes] = set()  # ZeroMQ cannot hang up on one caller.
+        self._failure: asyncio.Future[None] | None = None
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._doorkeeper = Doorkeeper(zmq.asyncio.Context.shadow(self._context), keys)
+        self._socket = trunk.open_end(self._context, zmq.ROUTER, timeout)
         self._socket.router_mandatory = True
+        self._socket.handshake_ivl = int(HANDSHAKE_TIMEOUT_S * 1000)
         keys.secure_as_node(self._socket)
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        )
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        self._pump = Pump(self._socket, self._read, events, self._hear_event)
+        self._pause = LONGEST_PAUSE_S
+        self._timer = self._loop.call_later(self._pause, self._probe_again)
         listener.setblocking(False)
         self._socket.use_fd = listener.detach()
         self._socket.bind(f"tcp://{self.address}")
 
-    async def listen(self) -> None:
-        while True:
-            caller, data, *_ = await self._socket.recv_multipart()
-            try:
-                message = wire.decode(data, Inquiry | Event)
-            except ValueError as error:
-                self.send(caller, Refusal(f"it sent what is {error}"))  # It will hang up.
-            else:
-                self._hear(caller, message)
-            await asyncio.sleep(0)  # A message that is ready at once does not yield.
-
     async def watch(self) -> None:
-        """Find broken trunks. ZeroMQ says that one has ended, but only a send tells which."""
-        pause, has_warned = LONGEST_PAUSE_S, False
-        while True:
-            await self._monitor.poll(int(pause * 1000))
-            pause = min(2 * pause, LONGEST_PAUSE_S)
-            while await self._monitor.poll(0):
-                event = parse_monitor_message(await self._monitor.recv_multipart())
-                pause = SHORTEST_PAUSE_S  # The socket itself learns of the end a moment later.
-                if event["value"] == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC and not has_warned:
-                    has_warned = True
-                    self._say(f"turned away a node that has another secret; {SECRET_REMEDY}")
-            self._probe()
-            await asyncio.sleep(SHORTEST_PAUSE_S)
+        """Raises what `on_event` raises, so that a bug there ends the job that set it."""
+        self._failure = self._loop.create_future()
+        await self._failure
 
     def send(self, caller: bytes, message: Message) -> None:
-        """If the trunk has broken, `watch` is about to say so."""
+        """If the trunk has broken, `on_event` is about to say so."""
         self._send(caller, wire.encode(message))
 
     async def await_hang_ups(self, timeout: float) -> None:
         """A node hangs up on its last order, which closing first could cut off."""
-        deadline = asyncio.get_running_loop().time() + timeout
-        while self._callers and asyncio.get_running_loop().time() < deadline:
+        deadline = self._loop.time() + timeout
+        while self._trunks and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
             self._probe()
 
-    def close(self) -> None:
-        trunk.close_end(self._socket, self._monitor)
-        self._doorkeeper.close()
+    def end_job(self) -> None:
+        """Turn away the nodes that are still in it, and those that come."""
+        self.answer, self.on_event = NO_JOB, None
+        while self._trunks:
+            self._dismiss(self._trunks.pop(), Refusal("its job has ended"))
 
-    def _hear(self, caller: bytes, message: Inquiry | Event) -> None:
-        if not isinstance(message, Inquiry):
-            if self.on_event is not None:
-                self._callers.add(caller)
-                self.on_event(caller, message)
-        elif message.version == PROTOCOL_VERSION:
-            self.send(caller, self.answer)
-        else:
+    def close(self) -> None:
+        if not self._context.closed:
+            self._timer.cancel()
+            self._pump.close()
+            self._doorkeeper.close()
+            self._context.destroy(linger=0)
+            for line in list(self._lines.values()):
+                line.lose(silence(self._timeout))
+
+    def _read(self) -> None:
+        caller, data = self._socket.recv(NOW), self._socket.recv(NOW)
+        while self._socket.get(zmq.RCVMORE):
+            self._socket.recv(NOW)
+        if (line := self._lines.get(caller)) is not None:
+            line.on_frame(data)
+        elif caller not in self._dismissed:
+            try:
+                message = wire.decode(data, Inquiry | Knock | Event)
+            except ValueError as error:
+                self._dismiss(caller, Refusal(f"it sent what is {error}"))
+            else:
+                self._hear(caller, message)
+
+    def _hear(self, caller: bytes, message: Inquiry | Knock | Event) -> None:
+        if not isinstance(message, Inquiry | Knock):
+            if self.on_event is None:
+                self._dismiss(caller, NO_JOB)
+            else:
+                self._trunks.add(caller)
+                self._report(caller, message)
+        elif message.version != PROTOCOL_VERSION:
             reason = (
-                f"the joining node speaks version {message.version} of the protocol and the job "
+                f"the caller speaks version {message.version} of the protocol and the node "
                 f"version {PROTOCOL_VERSION}; install the same actorcomm on every host"
             )
             self._say(f"turned away a node: {reason}")
-            self.send(caller, Refusal(reason))
+            self._dismiss(caller, Refusal(reason))
+        elif isinstance(message, Inquiry):
+            self.send(caller, self.answer)
+        elif self.on_line is None:
+            self._dismiss(caller, Refusal("it serves no actors; start it with `actorcomm node`"))
+        else:
+            line = self._lines[caller] = _AcceptedLine(self, caller)
+            self.on_line(line)
+
+    def _report(self, caller: bytes, event: Event) -> None:
+        try:
+            if self.on_event is not None:
+                self.on_event(caller, event)
+        except Exception as error:
+            if self._failure is None or self._failure.done():
+                raise
+            self._failure.set_exception(error)
+
+    def _dismiss(self, caller: bytes, refusal: Refusal) -> None:
+        self.send(caller, refusal)  # It will hang up.
+        self._dismissed.add(caller)
+
+    def _hear_event(self, event: int, value: int) -> None:
+        if event == zmq.EVENT_DISCONNECTED:
+            self._timer.cancel()
+            self._pause = SHORTEST_PAUSE_S  # The socket itself learns of the end a moment later.
+            self._timer = self._loop.call_later(self._pause, self._probe_again)
+        elif value == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC and not self._has_warned:
+            self._has_warned = True
+            self._say(f"turned away a node that has another secret; {SECRET_REMEDY}")
+
+    def _probe_again(self) -> None:
+        self._pause = min(2 * self._pause, LONGEST_PAUSE_S)
+        self._timer = self._loop.call_later(self._pause, self._probe_again)
+        self._probe()
 
     def _probe(self) -> None:
-        for caller in [each for each in self._callers if not self._send(each, trunk.PROBE)]:
-            self._callers.remove(caller)
-            assert self.on_event is not None
-            self.on_event(caller, Lost())
+        """ZeroMQ says that a connection has ended, but only a send tells which."""
+        callers = {*self._trunks, *self._lines, *self._dismissed}
+        if gone := [caller for caller in callers if not self._send(caller, trunk.PROBE)]:
+            self._pump.drain()  # their last words
+        for caller in gone:
+            if (line := self._lines.get(caller)) is not None:
+                line.lose(silence(self._timeout))
+            self._dismissed.discard(caller)
+            if caller in self._trunks:
+                self._trunks.remove(caller)
+                self._report(caller, Lost())
 
-    def _send(self, caller: bytes, data: bytes) -> bool:
+    def _send(self, caller: bytes, data: bytes | memoryview) -> bool:
+        if self._socket.closed:
+            return False
         try:
-            wire.send_now(self._socket, caller, data)
+            self._socket.send(caller, MORE)
+            self._socket.send(data, NOW)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
+        finally:
+            self._pump.after_send()
         return True
+
+
+class _AcceptedLine(Line):
+    def __init__(self, gate: Gate, caller: bytes) -> None:
+        super().__init__()
+        self._gate, self._caller = gate, caller
+
+    def send(self, frame: bytes | memoryview) -> None:
+        self._gate._send(self._caller, frame)
+
+    def close(self) -> None:
+        """The caller hangs up on a `Refusal`, a `Bye`, or a `Verdict` against the line."""
+        if self._gate._lines.pop(self._caller, None) is not None:
+            self._gate._dismissed.add(self._caller)

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
-from actorcomm.cluster.addresses import is_loopback, resolve
-from actorcomm.cluster.secret import SECRET_REMEDY
+from actorcomm.cluster.addresses import is_loopback, look_up
+from actorcomm.cluster.secret import WRONG_SECRET
 from actorcomm.cluster.trunk import Broken, HandshakeFailed, Trunk
 from actorcomm.errors import Disconnected, InvalidArgument
 from actorcomm.protocol.joining import (
@@ -25,8 +23,6 @@ FIRST_NOTICE_S = 1.0
 ANSWER_TIMEOUT_S = 10.0
 SHORTEST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 1.0
-
-_WRONG_SECRET = f"it has another secret, or is no actorcomm node; {SECRET_REMEDY}"
 
 
 class Search:
@@ -88,7 +84,7 @@ class Search:
                 async with asyncio.timeout(ANSWER_TIMEOUT_S):
                     answer: Answer = await trunk.receive(Answer)
             except HandshakeFailed:
-                self._note(listed, via + _WRONG_SECRET, aloud=True)
+                self._note(listed, via + WRONG_SECRET, aloud=True)
                 return None
             except (Broken, TimeoutError) as error:
                 self._note(listed, via + (str(error) or "it did not answer"), aloud=is_redirected)
@@ -109,19 +105,8 @@ class Search:
                     return answer
 
     async def _look_up(self, address: Address) -> list[str]:
-        found: Future[list[str]] = Future()
-        found.set_running_or_notify_cancel()
-
-        def look_up() -> None:
-            try:
-                found.set_result(resolve(address.host))
-            except OSError as error:
-                found.set_exception(error)
-
-        # The loop's own threads would keep the node from exiting while a name server is silent.
-        threading.Thread(target=look_up, daemon=True).start()
         try:
-            return await asyncio.wrap_future(found)
+            return await look_up(address.host)
         except OSError as error:
             self._note(address, f"its name is not known ({error.strerror})", aloud=True)
             return []
@@ -132,5 +117,5 @@ class Search:
             self._said.add(notice)
             self._say(notice)
         # Of a name's several addresses, the one that got furthest says the most.
-        if _WRONG_SECRET not in self._troubles[address]:
+        if WRONG_SECRET not in self._troubles[address]:
             self._troubles[address] = trouble

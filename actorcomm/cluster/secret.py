@@ -7,8 +7,9 @@ import secrets
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import zmq.asyncio
+import zmq
 from zmq.utils import z85
 
 from actorcomm.errors import InvalidArgument
@@ -17,6 +18,7 @@ SECRET_VARIABLE = "ACTORCOMM_SECRET"
 SECRET_REMEDY = (
     f"set the same {SECRET_VARIABLE} on every host, or copy ~/.config/actorcomm/secret to each"
 )
+WRONG_SECRET = f"it has another secret, or is no actorcomm node; {SECRET_REMEDY}"
 
 
 def find_secret() -> str:
@@ -72,12 +74,12 @@ class Keys:
     def rank_public_key(self) -> bytes:
         return zmq.curve_public(self._curve_key("rank"))
 
-    def secure_as_node(self, socket: zmq.asyncio.Socket) -> None:
+    def secure_as_node(self, socket: zmq.Socket[Any]) -> None:
         """The socket's context must also run a `Doorkeeper`."""
         socket.curve_server = True
         socket.curve_secretkey = self._curve_key("node")
 
-    def secure_as_rank(self, socket: zmq.asyncio.Socket) -> None:
+    def secure_as_rank(self, socket: zmq.Socket[Any]) -> None:
         socket.curve_serverkey = zmq.curve_public(self._curve_key("node"))
         socket.curve_publickey = self.rank_public_key
         socket.curve_secretkey = self._curve_key("rank")

@@ -18,6 +18,7 @@ from actorcomm.protocol.messages import Message
 
 CONNECT_TIMEOUT_S = 3.0
 HEARTBEATS_PER_TIMEOUT = 10
+LONGEST_MS = 1 << 30  # 12 days
 # A node gives up after this share of the node timeout, so that its ranks are dead by the time
 # that the founder goes on without them.
 CALLERS_PATIENCE = 0.5
@@ -32,17 +33,20 @@ class HandshakeFailed(Broken):
     """Something took the connection, but did not accept our keys."""
 
 
-def open_end(context: zmq.asyncio.Context, kind: int, timeout: float) -> zmq.asyncio.Socket:
+def open_end(context: zmq.Context[wire.Socket], kind: int, timeout: float) -> wire.Socket:
     """A socket whose connections end after `timeout` seconds of silence."""
     socket = wire.open_socket(context, kind)
     # Nothing may be dropped. A peer that does not read misses heartbeats, which limits the queue.
     socket.sndhwm = 0
-    socket.heartbeat_ivl = int(timeout * 1000 / HEARTBEATS_PER_TIMEOUT)
-    socket.heartbeat_timeout = int(timeout * 1000)
+    # With its queue full, ZeroMQ would stop reading heartbeats too, and drop a healthy peer.
+    socket.rcvhwm = 0
+    milliseconds = int(min(timeout * 1000, LONGEST_MS))
+    socket.heartbeat_ivl = max(1, milliseconds // HEARTBEATS_PER_TIMEOUT)
+    socket.heartbeat_timeout = milliseconds
     return socket
 
 
-def close_end(socket: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
+def close_end(socket: wire.Socket, monitor: wire.Socket) -> None:
     if not socket.closed:
         # ZeroMQ's thread would block on an event that no monitor is left to take.
         socket.monitor(None, 0)

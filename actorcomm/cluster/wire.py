@@ -1,6 +1,6 @@
 """Control messages as msgpack. Decoding builds only the listed types, and checks every field."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 import msgspec
@@ -11,6 +11,9 @@ from actorcomm.protocol.messages import Message
 
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_QUEUED_MESSAGES = 100_000
+HARMLESS_BYTES = 512
+
+Socket = TypeVar("Socket", bound=zmq.Socket[Any])
 
 
 def encode(message: Message) -> bytes:
@@ -21,9 +24,22 @@ def encode(message: Message) -> bytes:
 def decode(data: bytes, expected: Any) -> Any:
     """Raises ValueError unless `data` is one of the `expected` messages."""
     try:
-        return msgspec.convert(msgpack.unpackb(data), expected)
+        return msgspec.convert(msgpack.unpackb(whole(data)), expected)
     except Exception as error:  # msgpack raises six unrelated types for bad input.
         raise ValueError(f"not a control message: {error}") from None
+
+
+def whole(data: bytes | memoryview) -> bytes | memoryview:
+    """Raises if it is cut short.
+
+    msgpack makes room for each list at its declared length, so a thousand nested ones could take
+    eight thousand times the size of the data. Skipping makes room for nothing.
+    """
+    if len(data) > HARMLESS_BYTES:
+        unpacker = msgpack.Unpacker(read_size=len(data), max_buffer_size=len(data))
+        unpacker.feed(data)
+        unpacker.skip()
+    return data
 
 
 def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
@@ -32,7 +48,7 @@ def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
     sent.result()
 
 
-def open_socket(context: zmq.asyncio.Context, kind: int) -> zmq.asyncio.Socket:
+def open_socket(context: zmq.Context[Socket], kind: int) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0  # Every last word is waited for, so none is left to flush.
     socket.maxmsgsize = MAX_MESSAGE_BYTES

@@ -69,9 +69,9 @@ class Node(Actor[Event | Order]):
         self._post = self.lookup(self._name).cast
         if self._listener is not None:
             timeout, say = self._options.terms.node_timeout, self._console.say
-            self._gate = Gate(self._context, self._keys, self._listener, timeout, say)
+            self._gate = Gate(self._keys, self._listener, timeout, say)
             say(f"listening at {self._gate.address}")
-            self.spawn(self._gate.listen())
+            self._gate.answer = self._gate.own_answer
             self.spawn(self._gate.watch())
         self.spawn(self._take_part())
 

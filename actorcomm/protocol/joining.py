@@ -1,6 +1,7 @@
 """What a node and the one that it calls say to each other before it is in the job.
 
-`Inquiry` and `Refusal` must never change, so that any two versions can tell that they differ.
+`Inquiry`, `Knock` and `Refusal` must never change, so that any two versions can tell that they
+differ.
 """
 
 from typing import NamedTuple
@@ -27,6 +28,12 @@ class NodeTerms(NamedTuple):
 
 
 class Inquiry(Message, frozen=True):
+    version: int
+
+
+class Knock(Message, frozen=True):
+    """The caller wants no part in the job. All that follows is for the node's actors."""
+
     version: int
 
 

@@ -36,14 +36,10 @@ class Site(contextlib.AsyncExitStack):
 
     def gate(self, answer=None, host="127.0.0.1"):
         listener = listen_for_nodes(Address(host, 0), None, print)
-        gate = Gate(self.context(), KEYS, listener, 60, self.said.append)
-        gate.answer = answer or gate.answer
+        gate = Gate(KEYS, listener, 60, self.said.append)
+        gate.answer = answer or gate.own_answer
         gate.on_event = lambda *heard: self.events.put_nowait(heard)
         self.callback(gate.close)
-        tasks = [asyncio.create_task(gate.listen()), asyncio.create_task(gate.watch())]
-        self.push_async_callback(asyncio.wait, tasks)
-        for task in tasks:
-            self.callback(task.cancel)
         return gate
 
     def call(self, peer, keys=KEYS):

@@ -1,0 +1,91 @@
+"""Records into numbered frames, and back. A frame is its number and a msgpack list of records."""
+
+import struct
+from collections.abc import Callable
+
+import msgpack
+import msgspec
+
+from actorcomm.arrays.dtypes import Array
+from actorcomm.cluster import payloads, wire
+from actorcomm.protocol.records import AnyRecord, Bulk, Carrier, Record
+
+# A frame goes once it has this much, and no record has more, so it stays below the wire's limit.
+FRAME_BYTES = 256 << 10
+
+_HEADER = struct.Struct(">QBI")  # the frame's number, and msgpack's start of a list
+_LIST_MARK, _NUMBER_BYTES = 0xDD, 8
+_RECORDS = list[AnyRecord]
+_BYTES = (bytes,)
+
+
+class Framer:
+    def __init__(self, send: Callable[[bytes | memoryview], None]) -> None:
+        self._send, self._number = send, 0
+        self._pack = msgpack.Packer(unicode_errors="replace").pack
+        self._packed: list[bytes] = []
+        self._nbytes = 0
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Carrier) and len(record.payload) > FRAME_BYTES:
+            payload, record.payload = memoryview(record.payload), b""
+            self.add(Bulk(len(payload)))
+            self.flush()
+            for start in range(0, len(payload), FRAME_BYTES):
+                self._number += 1
+                self._send(payload[start : start + FRAME_BYTES])
+        self._packed.append(packed := self._pack(msgspec.to_builtins(record, builtin_types=_BYTES)))
+        self._nbytes += len(packed)
+        if self._nbytes >= FRAME_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._packed:
+            header = _HEADER.pack(self._number, _LIST_MARK, len(self._packed))
+            frame = b"".join((header, *self._packed))
+            self._packed, self._nbytes = [], 0
+            self._number += 1
+            self._send(frame)
+
+
+class Deframer:
+    """Raises ValueError at a gap, and at anything that no `Framer` makes."""
+
+    def __init__(self) -> None:
+        self._number = -1
+        self._bulk: Array | None = None
+        self._missing = 0
+
+    def read(self, frame: bytes) -> list[AnyRecord]:
+        self._number += 1
+        if self._missing:
+            assert self._bulk is not None
+            if len(frame) != min(self._missing, FRAME_BYTES):
+                raise ValueError("a part of a large message is missing")
+            start = len(self._bulk) - self._missing
+            self._bulk.data[start : start + len(frame)] = frame
+            self._missing -= len(frame)
+            return []
+        if int.from_bytes(frame[:_NUMBER_BYTES]) != self._number:
+            raise ValueError(f"frame {self._number} is missing or malformed")
+        try:
+            listed = msgpack.unpackb(wire.whole(frame[_NUMBER_BYTES:]))
+            return msgspec.convert(listed, _RECORDS, builtin_types=_BYTES)
+        except Exception as error:  # Bad input raises many unrelated types.
+            raise ValueError(f"a frame is malformed ({type(error).__name__})") from None
+
+    def expect(self, bulk: Bulk) -> None:
+        if not 0 < bulk.nbytes <= payloads.MAX_PAYLOAD_BYTES:
+            limit = payloads.MAX_PAYLOAD_BYTES >> 20
+            raise ValueError(f"a message of {bulk.nbytes:,} bytes is past the limit of {limit} MiB")
+        if self._bulk is not None:
+            raise ValueError("a large message was never used")
+        self._bulk, self._missing = payloads.new_buffer(bulk.nbytes), bulk.nbytes
+
+    def payload_of(self, record: Carrier) -> bytes | Array:
+        if record.payload:
+            return record.payload
+        if self._bulk is None or self._missing:
+            raise ValueError("a large message is missing")
+        bulk, self._bulk = self._bulk, None
+        return bulk

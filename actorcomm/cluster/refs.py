@@ -1,0 +1,119 @@
+"""References to actors on other nodes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from actorcomm.actors import cycles
+from actorcomm.actors.cell import Cell
+from actorcomm.actors.local import LocalRef
+from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop
+from actorcomm.actors.ties import End
+from actorcomm.cluster import payloads
+from actorcomm.cluster.outbound import Request, node_down
+from actorcomm.cluster.peer import Peer
+from actorcomm.cluster.tethers import Tether
+from actorcomm.errors import ActorDied
+from actorcomm.protocol import records
+
+if TYPE_CHECKING:
+    from actorcomm.cluster.connection import Connection
+
+MAX_CALLER_LENGTH = 256  # of a name in a chain of calls
+
+
+class RemoteRef(Ref[Message]):
+    __slots__ = ("_mesh", "path", "peer")
+
+    def __init__(self, peer: Peer, path: str) -> None:
+        super().__init__(f"{path}@{peer.label}", peer.mesh.loop)
+        self.peer, self.path, self._mesh = peer, path, peer.mesh
+
+    def __hash__(self) -> int:
+        return hash(self.path)  # The node of an address gets its name later.
+
+    def cast(self, message: Message) -> None:
+        self.peer.cast(self.name, self.path, payloads.encode(message, self._mesh.describe))
+
+    @property
+    def _identity(self) -> Hashable:
+        return self.peer.name, self.path
+
+    def _offer(self, message: Message) -> asyncio.Future[None] | None:
+        payload, connection = payloads.encode(message, self._mesh.describe), self.peer.connection
+        if connection is not None and connection.outbound.may_go(self.path, is_call=False):
+            connection.outbound.cast(self.path, payload, has_waited=True)
+            return None
+        request = Request(self.name, self.path, payload, None, self._loop.create_future())
+        request.future.add_done_callback(lambda _: request.withdraw())
+        self.peer.submit(request)
+        return request.future
+
+    def _request(
+        self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
+    ) -> Withdraw:
+        payload = payloads.encode(message, self._mesh.describe)
+        chain: cycles.Chain = ()
+        if caller is not None:
+            cycles.Waiting(caller, None)
+            callers = cycles.chain_of(caller, self._mesh.name)
+            chain = [(name[-MAX_CALLER_LENGTH:], token) for name, token in callers]
+        self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
+        return request.withdraw
+
+    def _kill(self) -> None:
+        self.peer.submit(_Kill(self.path))
+
+    def _tie(self, near: End, linked: Ref[Any] | None) -> End:
+        own_path = self._mesh.names.path_of(linked) if isinstance(linked, LocalRef) else None
+        tether = Tether(self._loop, near, self.path, own_path)
+        if self._mesh.is_closed:
+            tether.fail(self._mesh.why_closed)
+        else:
+            on_loop(self._loop, self.peer.submit, tether)
+        return tether
+
+    async def _from_another_loop(self, work: Any) -> Any:
+        if self._mesh.is_closed:  # Its loop may never run again.
+            work.close()
+            raise node_down(self.name, self._mesh.why_closed, delivered=False)
+        return await super()._from_another_loop(work)
+
+
+class _Kill:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def start(self, connection: Connection) -> None:
+        connection.send(records.Kill(self._path))
+
+    def fail(self, why: str) -> None:
+        pass
+
+
+class GoneRef(Ref[Message]):
+    """It has come back to its own node, where nothing is left of its actor."""
+
+    __slots__ = ()
+
+    def cast(self, message: Message) -> None:
+        pass
+
+    @property
+    def _identity(self) -> Hashable:
+        return self.name
+
+    def _offer(self, message: Message) -> None:
+        raise ActorDied(self.name, "noproc", delivered=False)
+
+    def _request(self, message: Message, answer: asyncio.Future[Any], caller: Cell | None) -> None:
+        self._offer(message)
+
+    def _kill(self) -> None:
+        pass
+
+    def _tie(self, near: End, linked: Ref[Any] | None) -> End:
+        near.exited("noproc")
+        return Tether(self._loop, None, self.name, None)
