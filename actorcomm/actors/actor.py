@@ -11,7 +11,6 @@ from actorcomm.actors import ties
 from actorcomm.actors.belongings import Reply, Timer
 from actorcomm.actors.cell import Cell
 from actorcomm.actors.local import ref_to
-from actorcomm.actors.mailbox import SIGNAL
 from actorcomm.actors.ref import Ref
 from actorcomm.actors.remote import Remote
 from actorcomm.actors.signals import Reason
@@ -94,7 +93,7 @@ class Actor(Generic[Message]):
         if not isinstance(actor, Actor) or hasattr(actor, "_cell"):
             raise InvalidArgument(f"spawn_link needs a new instance of an Actor; got {actor!r}")
         cell = self._running()
-        spawned = Cell(type(actor).__name__, actor, cell.supervisor)
+        spawned = Cell(type(actor).__name__, actor, self._scopes()[0])
         ties.link(cell, ref_to(cell), ref := ref_to(spawned))
         if cell.reason is not None:
             spawned.kill()
@@ -128,13 +127,12 @@ class Actor(Generic[Message]):
 
     def continue_with(self, message: Message) -> None:
         """Handle this next, ahead of the mailbox. From `on_start`, it holds up no start."""
-        mailbox = self._running().mailbox
-        mailbox.queue.appendleft((message, SIGNAL))
-        mailbox.wake()
+        self._running().mailbox.put_first(message)
 
     def defer(self) -> Reply:
         """Leave the current call open, whatever `handle` returns. For a cast, it answers nobody."""
-        cell = self._running()
+        if (cell := self._running()).task is not asyncio.current_task():
+            raise InvalidArgument("defer() works only in handle(); pass its Reply to the task")
         answer, cell.answering = cell.answering, None
         return Reply(cell, answer)
 

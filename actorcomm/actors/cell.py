@@ -23,10 +23,17 @@ MESSAGES_PER_TURN = 64  # A busy mailbox must not starve the loop.
 _SHUTDOWN = object()
 # By their tasks, which the loop holds only weakly.
 living: dict[asyncio.Task[Any] | None, Cell] = {}
+# The tasks of killed actors, until they have unwound. Nothing that they send may follow a `Down`.
+undead: set[asyncio.Task[Any] | None] = set()
+
+
+def is_undead() -> bool:
+    """Whether the running code is the handler of an actor that has been killed."""
+    return bool(undead and asyncio._get_running_loop() and asyncio.current_task() in undead)
 
 
 class Belonging(Protocol):
-    """A timer, a link, a monitor or an unanswered call."""
+    """A timer, a link, a monitor, an unanswered call or a spawned actor."""
 
     def outlive(self, reason: Reason) -> None:
         """Its actor has ended."""
@@ -36,7 +43,7 @@ class Cell:
     """Runs an actor. Every method must be called on the cell's loop.
 
     A *root* is a top supervisor or an actor without one, and paths count from it. The `supervisor`
-    of a root is that of the actor that spawned it, in which it looks names up.
+    of a root is that of the actor that spawned it: it looks names up there, and ends with it.
     """
 
     __slots__ = (
@@ -59,7 +66,7 @@ class Cell:
         self.root: Cell = self if parent is None else parent.root
         self.path: tuple[str, ...] = () if parent is None else (*parent.path, name)
         self.loop = asyncio.get_running_loop()
-        self.mailbox = Mailbox(limit)
+        self.mailbox = Mailbox(self, limit)
         self.reason: Reason | None = None
         self.ready = False
         self.answering: Answer | None = None
@@ -74,6 +81,8 @@ class Cell:
         # A task that is cancelled before its first step never runs a `finally`.
         self.task.add_done_callback(self._task_ended)
         living[self.task] = self
+        if supervisor is not None and parent is None:
+            supervisor._cell.own(self)
 
     @property
     def title(self) -> str:
@@ -106,7 +115,11 @@ class Cell:
         """End the actor now. It counts as dead even if its code swallows the cancellation."""
         if self.reason is None:
             self.task.cancel()
+            undead.add(self.task)
             self._exit(reason)
+
+    def outlive(self, reason: Reason) -> None:
+        self.kill("shutdown")
 
     def ask_to_stop(self) -> None:
         """Behind the messages that it has."""
@@ -163,7 +176,8 @@ class Cell:
                 self._exit("killed")
                 return "killed"
             error = self._stopping
-        if self.ready and self.reason is None:
+        is_spawned = self.root is self and self.supervisor is not None
+        if self.reason is None and (self.ready or is_spawned):  # Other starters report a failure.
             log.error("actor %r crashed", self.title, exc_info=error)
         return error
 
@@ -208,7 +222,9 @@ class Cell:
         self.answering = None
         if enclosure is None or isinstance(enclosure, Receipt):
             log.warning("actor %r refused a cast: %s", self.title, refusal)
-        elif not enclosure.done():
+            return
+        self.belongings.pop(enclosure, None)  # It may have been deferred.
+        if not enclosure.done():
             enclosure.set_exception(refusal)
 
     async def _contain(self, work: Coroutine[Any, Any, object]) -> object:
@@ -225,12 +241,15 @@ class Cell:
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         del living[task]
+        undead.discard(task)
         self._exit("killed")
 
     def _crash(self, error: BaseException) -> None:
         if self._stopping is None:
             self._stopping = error
             self.task.cancel()
+        else:
+            log.error("a task of actor %r failed as the actor ended", self.title, exc_info=error)
 
     def _cancel_subtasks(self) -> None:
         for task in self._subtasks:
@@ -240,11 +259,14 @@ class Cell:
         if self.reason is not None:
             return
         self.reason = self._stopping = reason
+        self.mailbox.close()
         self._cancel_subtasks()
         self.actor._on_exit()
         # The supervisor hears first, so that a caller who tries again finds the new actor.
         if self._on_exit is not None:
             self._on_exit(self)
+        elif self.supervisor is not None:
+            self.supervisor._cell.belongings.pop(self, None)
         self._announce()
         answer, self.answering = self.answering, None
         if answer is not None:

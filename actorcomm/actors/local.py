@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from actorcomm.actors import cycles
-from actorcomm.actors.cell import Cell, living
-from actorcomm.actors.mailbox import Answer, Receipt
+from actorcomm.actors.cell import Cell, is_undead, living, undead
+from actorcomm.actors.mailbox import CLOSED, Answer, Receipt
 from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop, soon
 from actorcomm.actors.signals import Reason
 from actorcomm.actors.ties import End, Tie
@@ -21,38 +21,39 @@ MAILBOX_FULL = "mailbox full"
 
 
 class LocalRef(Ref[Message]):
-    __slots__ = ("_cell", "path", "root")
+    __slots__ = ("_mailbox", "path", "root")
 
     def __init__(self, root: Cell, path: tuple[str, ...]) -> None:
         super().__init__("/".join(path) or root.name, root.loop)
         self.root, self.path = root, path
-        self._cell: Cell | None = None  # as last found
+        self._mailbox = CLOSED  # as last found
 
     def cast(self, message: Message) -> None:
-        if _get_running_loop() is not self._loop:
+        # The usual case is spelled out, since calls would take most of its time.
+        mailbox = self._mailbox
+        if _get_running_loop() is self._loop and len(mailbox.queue) < mailbox.limit and not undead:
+            mailbox.queue.append((message, None))
+            if mailbox.idle is not None:
+                mailbox.wake()
+        elif is_undead():
+            on_loop(self._loop, self._bury, message, "its sender had been killed")
+        elif _get_running_loop() is not self._loop:
             soon(self._loop, self.deliver, message, None)
-            return
-        if ((cell := self._cell) is None or cell.reason is not None) and not (cell := self.find()):
-            self._bury(message, "noproc")
-            return
-        # Spelled out, since calls would take most of a cast's time.
-        mailbox = cell.mailbox
-        if len(queue := mailbox.queue) >= mailbox.limit:
+        elif (cell := self.find()) is not None and cell.mailbox.is_full:
             raise MailboxFull(
-                f"actor {self.name!r} has {mailbox.limit:,} messages waiting, which is its limit. "
-                "Use `await send()` or call() in place of cast(), so that the sender waits."
+                f"actor {self.name!r} has {cell.mailbox.limit:,} messages waiting, which is its "
+                "limit. Use `await send()` or call() in place of cast(), so that the sender waits."
             )
-        queue.append((message, None))
-        if mailbox.idle is not None:
-            mailbox.wake()
+        else:
+            self.deliver(message, None)
 
     def find(self) -> Cell | None:
         """The actor's present life."""
-        if (cell := self._cell) is None or cell.reason is not None:
-            cell = self.root if self.root.reason is None else None
+        if (cell := self._mailbox.owner) is None:
+            cell = self.root.mailbox.owner
             for name in self.path:
                 cell = cell and cell.actor._child_cell(name)
-            self._cell = cell
+            self._mailbox = CLOSED if cell is None else cell.mailbox
         return cell
 
     def deliver(
@@ -69,9 +70,11 @@ class LocalRef(Ref[Message]):
     def ask(self, message: Message, answer: Answer, cell: Cell | None = None) -> Withdraw | None:
         """Queue a call, or have it wait for room."""
         mailbox = (cell or self._require()).mailbox
-        if len(mailbox.queue) >= mailbox.limit:
+        if len(queue := mailbox.queue) >= mailbox.limit:
             return mailbox.park(answer, message, answer)
-        mailbox.put(message, answer)
+        queue.append((message, answer))
+        if mailbox.idle is not None:
+            mailbox.wake()
         return None
 
     @property
@@ -84,7 +87,7 @@ class LocalRef(Ref[Message]):
     def _request(
         self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
     ) -> Withdraw | None:
-        cell = self._require()
+        cell = self._mailbox.owner or self._require()
         if caller is not None:
             cycles.check_local(caller, cell)
             cycles.Waiting(caller, cell, answer)
@@ -118,7 +121,7 @@ class LocalRef(Ref[Message]):
         return await super()._from_another_loop(work)
 
     def _require(self) -> Cell:
-        if ((cell := self._cell) is None or cell.reason is not None) and not (cell := self.find()):
+        if (cell := self._mailbox.owner or self.find()) is None:
             raise ActorDied(self.name, "noproc", delivered=False)
         return cell
 

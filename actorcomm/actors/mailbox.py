@@ -1,9 +1,14 @@
 """An actor's queue of messages, its limits, and the senders that wait for room in it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from actorcomm.actors.cell import Cell
 
 DEFAULT_LIMIT = 1_000_000
 # A sender that can wait does so long before the limit, which keeps memory flat.
@@ -35,6 +40,7 @@ class Signal(Receipt):
 
 
 SIGNAL = Signal()
+_CONTINUATION = Signal()
 
 Enclosure = Answer | Receipt | None
 
@@ -42,7 +48,7 @@ Enclosure = Answer | Receipt | None
 class _Weight(Receipt):
     __slots__ = ("_mailbox", "nbytes")
 
-    def __init__(self, mailbox: "Mailbox", nbytes: int) -> None:
+    def __init__(self, mailbox: Mailbox, nbytes: int) -> None:
         self._mailbox, self.nbytes = mailbox, nbytes
 
     def close(self) -> None:
@@ -52,9 +58,10 @@ class _Weight(Receipt):
 class Mailbox:
     """Senders that are in a hurry append to `queue` themselves, and `wake` it if it is `idle`."""
 
-    __slots__ = ("_comfort", "idle", "limit", "nbytes", "parked", "queue")
+    __slots__ = ("_comfort", "idle", "limit", "nbytes", "owner", "parked", "queue")
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, owner: Cell | None, limit: int | None) -> None:
+        self.owner = owner  # until it ends, so that references keep no dead actor alive
         self.queue: deque[tuple[Any, Enclosure]] = deque()
         self.limit = DEFAULT_LIMIT if limit is None else limit
         self.nbytes = 0  # of the arrays and bytes that `offer` has let in
@@ -73,14 +80,25 @@ class Mailbox:
         if self.idle is not None:
             self.wake()
 
+    def put_first(self, message: Any) -> None:
+        """Behind only those that were put first before it."""
+        others = (at for at, (_, kind) in enumerate(self.queue) if kind is not _CONTINUATION)
+        self.queue.insert(next(others, len(self.queue)), (message, _CONTINUATION))
+        self.wake()
+
+    def close(self) -> None:
+        """With no room, a sender in a hurry needs no other check."""
+        self.owner, self.limit = None, 0
+
     def wake(self) -> None:
         idle, self.idle = self.idle, None
         if idle is not None and not idle.done():
             idle.set_result(None)
 
-    def offer(self, message: Any) -> "asyncio.Future[None] | None":
+    def offer(self, message: Any) -> asyncio.Future[None] | None:
         """None if it is in. Otherwise the future is done when it is. Cancelling withdraws it."""
-        nbytes = len(message) if type(message) is bytes else getattr(message, "nbytes", 0)
+        is_bytes = isinstance(message, (bytes, bytearray))
+        nbytes = len(message) if is_bytes else getattr(message, "nbytes", 0)
         weight = _Weight(self, nbytes) if type(nbytes) is int and nbytes else None
         if not self.parked and self._is_comfortable():
             self._let_in(message, weight)
@@ -120,3 +138,6 @@ class Mailbox:
         if isinstance(enclosure, _Weight):
             self.nbytes += enclosure.nbytes
         self.put(message, enclosure)
+
+
+CLOSED = Mailbox(None, 0)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from actorcomm.actors.cell import Cell, living
-from actorcomm.errors import CallTimeout, require_number
+from actorcomm.actors.cell import Cell, is_undead, living, undead
+from actorcomm.actors.deadlines import deadlines_of
+from actorcomm.errors import ActorDied, CallTimeout, require_number
 
 if TYPE_CHECKING:
     from actorcomm.actors.ties import End
 
 Message = TypeVar("Message", contravariant=True)
+
+GRACE_S = 0.25  # for another loop to report a timeout, which alone knows what was delivered
 
 Withdraw = Callable[[], bool]
 """Forgets a call. True if it was still in time to keep the message from being delivered."""
@@ -23,10 +27,10 @@ Withdraw = Callable[[], bool]
 class Ref(ABC, Generic[Message]):
     """Names an actor, and follows it through restarts. Any thread may use it."""
 
-    __slots__ = ("_loop", "name")
+    __slots__ = ("_deadlines", "_loop", "name")
 
     def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
-        self.name, self._loop = name, loop
+        self.name, self._loop, self._deadlines = name, loop, deadlines_of(loop)
 
     def __repr__(self) -> str:
         return f"<Ref {self.name!r}>"
@@ -48,8 +52,10 @@ class Ref(ABC, Generic[Message]):
         """As `cast`, but wait while the actor is far behind. Raises `ActorDied`, `CallTimeout`."""
         if timeout is not None and not (type(timeout) is float and timeout >= 0):
             timeout = require_number("timeout", timeout, 0)
-        if asyncio.get_running_loop() is not self._loop:
-            await self._from_another_loop(self.send(message, timeout))
+        if undead and is_undead():
+            raise asyncio.CancelledError
+        if _get_running_loop() is not self._loop:
+            await self._across(self.send(message, timeout), timeout)
         elif (admitted := self._offer(message)) is not None:
             with self._waiting_for(admitted):
                 await self._await(admitted, timeout, lambda: True)
@@ -58,10 +64,12 @@ class Ref(ABC, Generic[Message]):
         """Send, and wait for the answer. Raises `ActorDied`, `CallTimeout` or `Refuse`."""
         if timeout is not None and not (type(timeout) is float and timeout >= 0):
             timeout = require_number("timeout", timeout, 0)
-        if asyncio.get_running_loop() is not (loop := self._loop):
-            return await self._from_another_loop(self.call(message, timeout))
+        if undead and is_undead():
+            raise asyncio.CancelledError
+        if _get_running_loop() is not (loop := self._loop):
+            return await self._across(self.call(message, timeout), timeout)
         answer: asyncio.Future[Any] = loop.create_future()
-        caller = living.get(asyncio.current_task(loop))
+        caller = living.get(current_task(loop))
         try:
             return await self._await(answer, timeout, self._request(message, answer, caller))
         finally:
@@ -102,16 +110,43 @@ class Ref(ABC, Generic[Message]):
     def _waiting_for(self, room: asyncio.Future[None]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    async def _across(self, work: Any, timeout: float | None) -> Any:
+        """The actor's loop may be blocked, so the caller's keeps the time as well."""
+        try:
+            async with asyncio.timeout(None if timeout is None else timeout + GRACE_S) as limit:
+                return await self._from_another_loop(work)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise CallTimeout(
+                f"actor {self.name!r} did not answer in {timeout:g} s, because its event loop is "
+                "blocked. It may still handle the message."
+            ) from None
+
     async def _from_another_loop(self, work: Any) -> Any:
-        """Subclasses answer for a loop that has closed."""
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        """Subclasses answer for a loop that has stopped."""
+        try:
+            outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # It has closed.
+            work.close()
+            raise ActorDied(self.name, "noproc", delivered=False) from None
+        try:
+            return await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            if (task := current_task()) is not None and task.cancelling():
+                raise
+            # A loop cancels all its tasks as it ends.
+            raise ActorDied(self.name, "killed", delivered=True) from None
 
     async def _await(
         self, future: asyncio.Future[Any], timeout: float | None, withdraw: Withdraw | None
     ) -> Any:
-        timer = None
+        deadlines = self._deadlines
         if timeout is not None:
-            timer = self._loop.call_later(timeout, self._time_out, future, timeout, withdraw)
+            when = self._loop.time() + timeout
+            deadlines.open[future] = when, self._time_out, timeout, withdraw
+            if when < deadlines.next_sweep:
+                deadlines.sweep_by(when)
         try:
             return await future
         except asyncio.CancelledError:
@@ -119,8 +154,7 @@ class Ref(ABC, Generic[Message]):
                 withdraw()
             raise
         finally:
-            if timer is not None:
-                timer.cancel()
+            deadlines.open.pop(future, None)
 
     def _time_out(
         self, future: asyncio.Future[Any], timeout: float, withdraw: Withdraw | None
@@ -141,7 +175,7 @@ class Ref(ABC, Generic[Message]):
 
 def on_loop(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
     """At once if this is its thread."""
-    if asyncio._get_running_loop() is loop:
+    if _get_running_loop() is loop:
         action(*args)
     else:
         soon(loop, action, *args)

@@ -14,8 +14,9 @@ from actorcomm.actors.actor import Actor
 from actorcomm.actors.cell import Cell
 from actorcomm.actors.child import Child
 from actorcomm.actors.cycles import Waiting
+from actorcomm.actors.policy import is_orderly
 from actorcomm.actors.signals import Reason
-from actorcomm.errors import InvalidArgument
+from actorcomm.errors import InvalidArgument, describe_reason
 
 if TYPE_CHECKING:
     from actorcomm.actors.supervisor import Supervisor
@@ -98,16 +99,21 @@ async def stop_together(slots: Collection[Slot], supervisor: Cell) -> None:
     limit = first.child.shutdown
     if limit is None:
         limit = math.inf if first_cell.actor._has_children else DEFAULT_SHUTDOWN_S
-    if limit:
-        for _, cell in running:
+    asked = [cell for _, cell in running if limit and cell.reason is None]
+    if asked:
+        for cell in asked:
             cell.ask_to_stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if limit == math.inf else limit):
-                for _, cell in running:
+                for cell in asked:
                     with contextlib.closing(Waiting(supervisor, cell)):
                         await cell.ended()
-    for slot, cell in running:
-        if limit and cell.reason is None:
+    for cell in asked:
+        if cell.reason is None:
             log.warning("actor %r did not stop in %g s, and was killed", cell.title, limit)
+        elif not is_orderly(cell.reason):
+            why = describe_reason(cell.reason)
+            log.warning("actor %r was asked to stop, and ended with: %s", cell.title, why)
+    for slot, cell in running:
         cell.kill()
         slot.cell = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +20,7 @@ from actorcomm.actors.remote import Remote
 from actorcomm.actors.signals import DeadLetter, Exit, Reason
 from actorcomm.actors.slot import Retry, Slot, Status, stop_together
 from actorcomm.errors import (
+    ActorDied,
     Ignore,
     InvalidArgument,
     Refuse,
@@ -79,7 +82,7 @@ class Supervisor(Actor[object]):
         self._first_names = frozenset(self._slots)
         if dead_letters is not None:
             require_choice("dead_letters, the name of a child,", dead_letters, self._slots)
-        self._undertaker, self._buried = dead_letters, 0
+        self._undertaker, self._buried, self._overflows = dead_letters, 0, 0
 
     async def __aenter__(self) -> Self:
         if hasattr(self, "_cell"):
@@ -105,7 +108,7 @@ class Supervisor(Actor[object]):
 
     def __getitem__(self, name: str) -> Ref[Any]:
         """Refer to a child, or with "pool/worker" to a child of a child."""
-        own, parts = self._running(), name.split("/")
+        own, parts = self._running(), _require_text(name).split("/")
         actor: Actor[Any] | None = self
         for part in parts:
             if actor is None:  # It is restarting, so the rest cannot be checked now.
@@ -118,9 +121,13 @@ class Supervisor(Actor[object]):
 
     async def wait(self) -> None:
         """Return when the supervisor has stopped. Raises `SupervisorGaveUp` if it gave up."""
-        reason = await self._running().ended()
-        if isinstance(reason, BaseException):
-            raise reason
+        if (cell := self._running()).loop is asyncio.get_running_loop():
+            await cell.ended()
+        elif cell.reason is None:
+            with contextlib.suppress(ActorDied):  # Its loop has ended.
+                await self.myself()._from_another_loop(cell.ended())
+        if isinstance(cell.reason, BaseException):
+            raise cell.reason
 
     def status(self) -> Status:
         """The whole tree as it is now. Any thread may ask."""
@@ -194,7 +201,7 @@ class Supervisor(Actor[object]):
             )
 
     async def _change(self, verb: Literal["terminate", "restart", "delete"], path: str) -> None:
-        under, _, name = path.rpartition("/")
+        under, _, name = _require_text(path).rpartition("/")
         await self._ask(under, _Change(verb, name))
 
     async def _ask(self, under: str, request: object) -> Any:
@@ -230,11 +237,7 @@ class Supervisor(Actor[object]):
         if (slot := self._slots.get(name)) is None:
             raise Refuse("not_found", f"{self._cell.title!r} has no child {name!r}")
         if verb == "terminate":
-            if (retry := slot.retry) is not None and retry.slot is slot:
-                for other in self._group_of(slot):
-                    other.retry = None if other.retry is retry else other.retry
-            await self._stop([slot])
-            self._rest(slot)
+            await self._terminate(slot)
         elif slot.state != "stopped":
             reason = "restarting" if slot.state == "restarting" else "running"
             raise Refuse(reason, f"child {name!r} is {reason}; call terminate_child() first")
@@ -244,6 +247,18 @@ class Supervisor(Actor[object]):
             raise _as_refusal(_start_failed(slot, failure))
         else:
             slot.restarts += 1
+
+    async def _terminate(self, slot: Slot) -> None:
+        waiting = []
+        if (retry := slot.retry) is not None and retry.slot is slot:
+            waiting = [s for s in self._group_of(slot) if s.retry is retry and s is not slot]
+        await self._stop([slot])
+        self._rest(slot)
+        if slot.child.backoff:  # They were stopped only to sit out its delay.
+            await self._start_group(waiting)
+        else:
+            for other in waiting:
+                self._rest(other)
 
     async def _after_exit(self, slot: Slot, reason: Reason) -> None:
         slot.cell = None
@@ -268,7 +283,9 @@ class Supervisor(Actor[object]):
             self._give_up(ended, reason)
             return
         log.info("restarting actor %r after: %s", ended.child.name, describe_reason(reason))
-        group = await self._stop_group(Retry(ended, reason))
+        await self._start_group(await self._stop_group(Retry(ended, reason)))
+
+    async def _start_group(self, group: Sequence[Slot]) -> None:
         for place, slot in enumerate(group):
             slot.restarts += 1
             if (failure := await self._start(slot)) is not None:
@@ -363,8 +380,9 @@ class Supervisor(Actor[object]):
 
     def _bury(self, to: str, message: object, reason: Reason) -> None:
         self._buried += 1
-        is_loud = reason == MAILBOX_FULL and self._buried.bit_count() == 1
-        text = "a %s for actor %r was never handled (%s)"
+        self._overflows += reason == MAILBOX_FULL
+        is_loud = reason == MAILBOX_FULL and self._overflows.bit_count() == 1
+        text = "a message (%s) for actor %r was never handled (%s)"
         level = logging.WARNING if is_loud else logging.INFO
         log.log(level, text, type(message).__name__, to, describe_reason(reason))
         for scope in self._scopes() if not isinstance(message, DeadLetter) else ():
@@ -372,6 +390,12 @@ class Supervisor(Actor[object]):
                 if not cell.mailbox.is_full:
                     cell.mailbox.put(DeadLetter(to, message, reason), None)
                 return
+
+
+def _require_text(name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidArgument(f"a child's name must be text; got {name!r}")
+    return name
 
 
 def _start_failed(slot: Slot, failure: Reason) -> StartFailed:

@@ -19,7 +19,7 @@ class End(Protocol):
 
 
 class Monitor:
-    """Its actor gets no further `Down`, `NodeUp` or `NodeDown` from it after `cancel()`."""
+    """After `cancel()` it sends nothing more, but a message that is queued is still handled."""
 
     __slots__ = ("_cell", "_end")
 

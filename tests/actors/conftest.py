@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
-from tests.actors.probes import Journal, settle
+import actorcomm as ac
+from actorcomm.actors import LoopThread
+from tests.actors.probes import PATIENCE_S, Journal, settle
 
 
 @pytest.fixture
@@ -26,3 +28,23 @@ async def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: clock.now)
     return clock
+
+
+@pytest.fixture
+def start_elsewhere():
+    """Starts a supervisor on a thread of its own."""
+    running = []
+
+    def start(top):
+        running.append((thread := LoopThread("elsewhere"), top))
+        return thread.submit(top.__aenter__()).result(PATIENCE_S)
+
+    yield start
+    for thread, top in running:
+        thread.submit(top.__aexit__()).result(PATIENCE_S)
+        thread.stop()
+
+
+@pytest.fixture
+def elsewhere(journal, start_elsewhere):
+    return start_elsewhere(ac.Supervisor(journal.children("a"), max_restarts=9))

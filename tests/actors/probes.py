@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import gc
 import inspect
+import sys
 
 import pytest
 
@@ -123,3 +125,109 @@ def on_both_loops(test):
     run = inspect.Parameter("run", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     wrapper.__signature__ = inspect.Signature([run, *inspect.signature(test).parameters.values()])
     return pytest.mark.parametrize("run", [asyncio.run, ac.run], ids=["asyncio", "uvloop"])(wrapper)
+
+
+STRATEGIES = ["one_for_one", "one_for_all", "rest_for_one"]
+
+
+async def kill(actor):
+    actor.lookup(actor.name).kill()
+
+
+async def leave(actor):
+    sys.exit(3)
+
+
+async def refuse(actor):
+    raise ac.Refuse({"code": 7})
+
+
+async def ignore(actor):
+    raise ac.Ignore
+
+
+def do(action):
+    """A message that has its probe run `action(probe)`, and answer with the result."""
+
+    async def message(actor):
+        return action(actor)
+
+    return message
+
+
+def stop_with(reason):
+    return do(lambda actor: actor.stop(reason))
+
+
+async def after(journal, ref, message):
+    """The journal of all that one message brings about."""
+    journal.clear()
+    ref.cast(message)
+    await settle()
+    return ", ".join(journal.take())
+
+
+async def enter_and_leave(supervisor):
+    async with supervisor:
+        pass
+
+
+async def begun(work):
+    """A task that has got as far as it can."""
+    task = asyncio.create_task(work)
+    await settle()
+    return task
+
+
+async def refusal(request):
+    with pytest.raises(ac.Refuse) as caught:
+        await request
+    return caught.value.reason
+
+
+async def actors(top, names):
+    return [await top[name].call(itself) for name in names]
+
+
+def states(top, under=None):
+    status = top.status()
+    if under is not None:
+        status = next(child for child in status.children if child.name == under)
+    return {child.name: child.state for child in status.children}
+
+
+def temporaries(journal, names):
+    return [journal.child(name, restart="temporary") for name in names]
+
+
+def template(journal, **options):
+    """For a pool, whose children are each given a name."""
+    return ac.Child("member", Probe, kwargs={"journal": journal}, **options)
+
+
+def significant(journal, name, restart="transient", **options):
+    return journal.child(name, restart=restart, significant=True, **options)
+
+
+def fragile():
+    """A child named "bad", which ends at its first message and can never be built again."""
+
+    class Fragile(ac.Actor):
+        async def handle(self, message):
+            self.stop("broken")
+
+    return ac.Child("bad", [Fragile()].pop)
+
+
+class Thing:
+    """A message that can be referred to weakly, and may have a size."""
+
+    def __init__(self, nbytes=0):
+        self.nbytes = nbytes
+
+
+async def is_gone(*weak_references):
+    await settle()
+    if any(reference() is not None for reference in weak_references):
+        gc.collect()
+    return all(reference() is None for reference in weak_references)

@@ -8,17 +8,17 @@ import uvloop
 
 import actorcomm as ac
 from actorcomm.actors import LoopThread, Worker, call_until_answered
-from tests.actors.probes import PATIENCE_S, Gate, crash, death, on_both_loops
-
-
-@pytest.fixture
-def elsewhere(journal):
-    """A supervisor on a thread of its own."""
-    thread, top = LoopThread("elsewhere"), ac.Supervisor(journal.children("a"), max_restarts=9)
-    thread.submit(top.__aenter__()).result(PATIENCE_S)
-    yield top
-    thread.submit(top.__aexit__()).result(PATIENCE_S)
-    thread.stop()
+from tests.actors.probes import (
+    PATIENCE_S,
+    Gate,
+    actors,
+    begun,
+    crash,
+    death,
+    do,
+    on_both_loops,
+    settle,
+)
 
 
 @pytest.fixture
@@ -123,3 +123,44 @@ def test_a_worker_outlives_the_loop_of_a_job(worker, run):
     run(abandon())
     release.set()
     assert run(worker.run(abs, -1)) == 1
+
+
+@pytest.mark.parametrize("verb", ["call", "send"])
+async def test_a_timeout_holds_while_the_other_loop_is_blocked(elsewhere, clock, verb):
+    blocked, release = threading.Event(), threading.Event()
+    elsewhere["a"].cast(do(lambda _: blocked.set() or release.wait(PATIENCE_S)))
+    blocked.wait(PATIENCE_S)
+    call = await begun(getattr(elsewhere["a"], verb)(1, timeout=1))
+    await clock.advance(2)
+    release.set()
+    with pytest.raises(ac.CallTimeout, match="its event loop is blocked"):
+        call.result()
+
+
+async def test_a_loop_that_ends_fails_its_callers_and_monitors(journal):
+    thread, far = LoopThread("brief"), ac.Supervisor(journal.children("a"))
+    ref = thread.submit(far.__aenter__()).result(PATIENCE_S)["a"]
+    async with ac.Supervisor(journal.children("w")) as top:
+        (watcher,) = await actors(top, "w")
+        watcher.monitor(ref)
+        call = await begun(death(ref.call(do(ac.Actor.defer), timeout=None)))
+        waiting = await begun(far.wait())
+        await ref.call(1)
+        thread.stop()
+        watcher.monitor(ref)
+        assert ((await call).reason, await waiting) == ("killed", None)
+        await settle()
+        assert [down.reason for down in watcher.kept] == ["killed", "noproc"]
+
+
+@on_both_loops
+async def test_a_tree_is_changed_fed_and_awaited_from_another_loop(journal, start_elsewhere):
+    top = start_elsewhere(ac.Supervisor([], max_restarts=0))
+    ref = await top.start_child(journal.child("a", mailbox=1))
+    for number in range(50):
+        await ref.send(number)
+    assert await ref.call(50) == list(range(51))
+    waiting = await begun(top.wait())
+    ref.kill()
+    with pytest.raises(ac.SupervisorGaveUp):
+        await waiting
