@@ -1,6 +1,5 @@
-"""Records into numbered frames, and back. A frame is its number and a msgpack list of records."""
+"""Records into numbered frames, and back. A large payload goes in raw frames of its own."""
 
-import struct
 from collections.abc import Callable
 
 import msgpack
@@ -8,21 +7,20 @@ import msgspec
 
 from actorcomm.arrays.dtypes import Array
 from actorcomm.cluster import payloads, wire
-from actorcomm.protocol.records import AnyRecord, Bulk, Carrier, Record
+from actorcomm.protocol.records import AnyRecord, Bulk, Carrier, Frame, Record
 
 # A frame goes once it has this much, and no record has more, so it stays below the wire's limit.
 FRAME_BYTES = 256 << 10
 
-_HEADER = struct.Struct(">QBI")  # the frame's number, and msgpack's start of a list
-_LIST_MARK, _NUMBER_BYTES = 0xDD, 8
-_RECORDS = list[AnyRecord]
 _BYTES = (bytes,)
+_PAIR = msgpack.Packer().pack_array_header(2)  # how a `Frame` begins
 
 
 class Framer:
     def __init__(self, send: Callable[[bytes | memoryview], None]) -> None:
         self._send, self._number = send, 0
-        self._pack = msgpack.Packer(unicode_errors="replace").pack
+        self._packer = msgpack.Packer(unicode_errors="replace")
+        self._pack = self._packer.pack
         self._packed: list[bytes] = []
         self._nbytes = 0
 
@@ -41,8 +39,8 @@ class Framer:
 
     def flush(self) -> None:
         if self._packed:
-            header = _HEADER.pack(self._number, _LIST_MARK, len(self._packed))
-            frame = b"".join((header, *self._packed))
+            listed = self._packer.pack_array_header(len(self._packed))
+            frame = b"".join((_PAIR, self._pack(self._number), listed, *self._packed))
             self._packed, self._nbytes = [], 0
             self._number += 1
             self._send(frame)
@@ -66,13 +64,13 @@ class Deframer:
             self._bulk.data[start : start + len(frame)] = frame
             self._missing -= len(frame)
             return []
-        if int.from_bytes(frame[:_NUMBER_BYTES]) != self._number:
-            raise ValueError(f"frame {self._number} is missing or malformed")
         try:
-            listed = msgpack.unpackb(wire.whole(frame[_NUMBER_BYTES:]))
-            return msgspec.convert(listed, _RECORDS, builtin_types=_BYTES)
+            read = msgspec.convert(msgpack.unpackb(wire.whole(frame)), Frame, builtin_types=_BYTES)
         except Exception as error:  # Bad input raises many unrelated types.
             raise ValueError(f"a frame is malformed ({type(error).__name__})") from None
+        if read.number != self._number:
+            raise ValueError(f"frame {self._number} is missing")
+        return read.records
 
     def expect(self, bulk: Bulk) -> None:
         if not 0 < bulk.nbytes <= payloads.MAX_PAYLOAD_BYTES:

@@ -136,3 +136,8 @@ Outcome = Result | Refused | Died | Cycle | Unfit
 AnyRecord = (
     Outcome | Bulk | Cast | Taken | Call | Forget | Kill | Tie | Loosened | Where | There | CallUp
 ) | Bye
+
+
+class Frame(Struct, array_like=True, gc=False):
+    number: int  # It counts the frames of a `Bulk` too, so any gap shows.
+    records: list[AnyRecord]
