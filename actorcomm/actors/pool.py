@@ -41,7 +41,7 @@ class Pool(Supervisor):
         return await super()._add(dataclasses.replace(self._template, name=name, kwargs=kwargs))
 
     async def _apply(self, verb: str, name: str) -> None:
-        if verb != "terminate":
+        if verb not in ("terminate", "renew"):
             raise Refuse("pool", f"a pool keeps no stopped children, so it has none to {verb}")
         await super()._apply(verb, name)
 

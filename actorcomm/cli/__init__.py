@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli import bench, check, doctor, run
+from actorcomm.cli import bench, check, doctor, node, operate, run, status
 from actorcomm.errors import ActorcommError
 
 app = typer.Typer(
@@ -20,6 +20,9 @@ app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_
     run.run
 )
 app.command()(check.check)
+app.command()(node.node)
+for _command in (status.status, operate.restart, operate.drain, operate.stacks):
+    app.command()(_command)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 

@@ -1,11 +1,15 @@
 """How a rank finds its job: the variables that its node sets."""
 
+import json
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from actorcomm.cluster.secret import SECRET_VARIABLE
 from actorcomm.errors import Disconnected
 from actorcomm.protocol.messages import Member
+
+LODGING_VARIABLE = "ACTORCOMM_TREE"
 
 _MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _OTHER_LAUNCHERS = ("WORLD_SIZE", *_MPI_LAUNCHERS)
@@ -32,6 +36,24 @@ class Ticket:
             "ACTORCOMM_HOST": self.host,
             SECRET_VARIABLE: self.secret,
         }
+
+
+class Lodging(NamedTuple):
+    """What a rank learns besides, if its node has a tree file."""
+
+    section: str  # the file's `[rank]`, as JSON
+    folder: str
+    peers: tuple[str, ...]  # the addresses of the node, and of those in its `join`
+    node_timeout: float
+
+    def to_environment(self) -> dict[str, str]:
+        """The section goes as it is, since quoting it again could double its size."""
+        return {LODGING_VARIABLE: f"{json.dumps(self[1:])}\n{self.section}"}
+
+
+def find_lodging() -> Lodging | None:
+    rest, _, section = os.environ.get(LODGING_VARIABLE, "").partition("\n")
+    return Lodging(section, *json.loads(rest)) if section else None
 
 
 def find_other_launcher() -> str | None:

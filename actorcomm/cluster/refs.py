@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import cycles
-from actorcomm.actors.cell import Cell
+from actorcomm.actors.cell import Cell, living
 from actorcomm.actors.local import LocalRef
 from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop
 from actorcomm.actors.ties import End
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from actorcomm.cluster.connection import Connection
 
 MAX_CALLER_LENGTH = 256  # of a name in a chain of calls
+
+# The chain of a call from another loop than the mesh's, as a node's actors make.
+_crossing: ContextVar[cycles.Chain] = ContextVar("crossing", default=())
 
 
 class RemoteRef(Ref[Message]):
@@ -55,13 +60,23 @@ class RemoteRef(Ref[Message]):
         self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
     ) -> Withdraw:
         payload = payloads.encode(message, self._mesh.describe)
-        chain: cycles.Chain = ()
+        chain = _crossing.get()
         if caller is not None:
             cycles.Waiting(caller, None)
-            callers = cycles.chain_of(caller, self._mesh.name)
-            chain = [(name[-MAX_CALLER_LENGTH:], token) for name, token in callers]
+            chain = self._chain_of(caller)
         self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
         return request.withdraw
+
+    def _chain_of(self, caller: Cell) -> cycles.Chain:
+        callers = cycles.chain_of(caller, self._mesh.name)
+        return [(name[-MAX_CALLER_LENGTH:], token) for name, token in callers]
+
+    async def _across(self, work: Any, timeout: float | None) -> Any:
+        with contextlib.ExitStack() as stack:
+            if (caller := living.get(asyncio.current_task())) is not None:
+                stack.callback(cycles.Waiting(caller, None).close)
+                stack.callback(_crossing.reset, _crossing.set(self._chain_of(caller)))
+            return await super()._across(work, timeout)
 
     def _kill(self) -> None:
         self.peer.submit(_Kill(self.path))

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from actorcomm.cluster.addresses import is_loopback, look_up
+from actorcomm.cluster.gate import NO_JOB
 from actorcomm.cluster.secret import WRONG_SECRET
 from actorcomm.cluster.trunk import Broken, HandshakeFailed, Trunk
 from actorcomm.errors import Disconnected, InvalidArgument
@@ -38,6 +39,7 @@ class Search:
         self._addresses, self._call, self._own_answer, self._say = addresses, call, own_answer, say
         self._troubles = dict.fromkeys(addresses, "it did not answer")
         self._said: set[str] = set()
+        self._jobless: set[Address] = set()
 
     async def find(self, timeout: float) -> tuple[Trunk, Invitation] | None:
         """A trunk to the founder, or None if the first address is this node's own."""
@@ -98,6 +100,10 @@ class Search:
                     return (
                         founder._replace(host=peer.host) if is_loopback(founder.host) else founder
                     )
+                case Refusal(NO_JOB.reason) if self._jobless | {listed} != set(self._addresses):
+                    self._jobless.add(listed)  # It may be listed for its actors.
+                    self._note(listed, NO_JOB.reason, aloud=False)
+                    return None
                 case Refusal(reason):
                     raise InvalidArgument(f"the node at {peer} refused this one: {reason}")
                 case Searching():

@@ -1,7 +1,9 @@
 """A rank's end of the control link. It belongs to the rank's supervisor, and outlives any actor."""
 
 import asyncio
+import threading
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 import zmq.asyncio
@@ -24,6 +26,7 @@ class Uplink:
         # News stays here until it has been acted on. The node sends a few items per view.
         self.news: deque[News] = deque()
         self.news_arrived = asyncio.Event()
+        self.on_probe: Callable[[messages.Probe], None] | None = None
 
     async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
         self._deliver(messages.Install(View(1, (self.member,)), (), ()))
@@ -44,8 +47,9 @@ class Uplink:
 
 
 class NodeUplink(Uplink):
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, dump_pipe: int | None = None) -> None:
         super().__init__()
+        self._dumps = None if dump_pipe is None else (threading.get_native_id(), dump_pipe)
         self.member, self._ticket = ticket.member, ticket
         self._answers: asyncio.Queue[messages.ToRank] = asyncio.Queue(maxsize=2)
         keys = Keys(ticket.secret)
@@ -58,7 +62,9 @@ class NodeUplink(Uplink):
 
     async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
         version, job, port = messages.PROTOCOL_VERSION, self._ticket.job, self._liveness_port
-        self.send(messages.Hello(version, job, self.member, terms, failure_timeout, port))
+        self.send(
+            messages.Hello(version, job, self.member, terms, failure_timeout, port, self._dumps)
+        )
         match await self._answer(JOIN_TIMEOUT_S):
             case messages.Welcome() as welcome:
                 return welcome
@@ -93,5 +99,9 @@ class NodeUplink(Uplink):
             message = wire.decode(await self._socket.recv(), messages.ToRank)
             if isinstance(message, News):
                 self._deliver(message)
-            else:
+            elif not isinstance(message, messages.Probe):
                 self._answers.put_nowait(message)
+            elif self.on_probe is not None:
+                self.on_probe(message)
+            else:
+                self.send(messages.Finding(message.call, refusal="its tree is still starting"))

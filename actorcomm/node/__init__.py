@@ -1,4 +1,4 @@
-"""The node: the process that starts, watches and replaces the ranks of one host."""
+"""The node: the process that runs a supervision tree, and in it the ranks of one host."""
 
 from actorcomm.node.launch import run_node
 from actorcomm.node.options import NodeOptions

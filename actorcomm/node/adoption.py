@@ -52,7 +52,7 @@ class AdoptedProcess:
     """
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._pidfd = pid, os.pidfd_open(pid)
+        self.pid, self._pidfd = pid, os.pidfd_open(pid)
         self._lock = threading.Lock()
         self._lifeline, self._other_end = os.pipe()
         self._connection: socket.socket | None = None
@@ -82,7 +82,7 @@ class AdoptedProcess:
         if self._connection is not None and self._ticket is not None:
             packet = msgspec.msgpack.encode(self._ticket)
             with contextlib.suppress(OSError):
-                arm(self._lifeline, self._pid)
+                arm(self._lifeline, self.pid)
                 socket.send_fds(self._connection, [packet], [self._lifeline])
 
     def _await_goodbye(self, connection: socket.socket) -> None:

@@ -1,6 +1,7 @@
 """The node's output: its own notices, and each rank's lines under that rank's number."""
 
 import contextlib
+import logging
 import os
 import queue
 import re
@@ -74,7 +75,8 @@ class Console:
     def _write_notices(self) -> None:
         while True:
             text, written = self._notices.get()
-            self._write(STDERR, b"[node] ", [(text.encode(errors="replace"), b"\n")])
+            lines = text.encode(errors="replace").split(b"\n")
+            self._write(STDERR, b"[node] ", [(line, b"\n") for line in lines])
             written.set()
 
     def _copy(self, pipe: IO[bytes], fd: int, prefix: bytes) -> None:
@@ -106,6 +108,24 @@ class Console:
                 if self._bar_owner == (fd, prefix):
                     self._bar = b""
             _write_all(fd, data + self._bar)
+
+
+class ConsoleLog(logging.Handler):
+    """Shows what the actors' runtime logs: its warnings and errors, and each restart."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def install(self) -> None:
+        log = logging.getLogger("actorcomm")
+        log.addHandler(self)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.INFO or str(record.msg).startswith("restarting"):
+            self._console.say(self.format(record))
 
 
 def _write_all(fd: int, data: bytes) -> None:

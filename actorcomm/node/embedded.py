@@ -11,7 +11,8 @@ from actorcomm.cluster.embedding import JOIN_TIMEOUT_S, Charter
 from actorcomm.cluster.listeners import address_of
 from actorcomm.node.adoption import Adoption
 from actorcomm.node.console import Console
-from actorcomm.node.launch import serve
+from actorcomm.node.launch import default_name, listen_for_commands, serve_job
+from actorcomm.node.life import Setup
 from actorcomm.node.options import NodeOptions
 
 # A launcher sends these to all that it can find. They are for the ranks, with which the node ends.
@@ -36,7 +37,8 @@ def main() -> int:
     if os.fork():
         os._exit(0)
     adoption = Adoption(charter.pids, socket.socket(fileno=charter.desk_fd))
-    return serve(options, charter.secret, gate, Console(), adoption.start, stopped_by=())
+    setup = Setup(default_name(), options, charter.secret, gate or listen_for_commands(), Console())
+    return serve_job(setup, adoption.start, stopped_by=())
 
 
 if __name__ == "__main__":

@@ -1,81 +1,83 @@
-"""A node whose tree is one group of ranks, as `actorcomm run` starts it."""
+"""Setting up a node's process, and the node that `actorcomm run` starts."""
 
-import asyncio
+import os
+import re
 import resource
+import secrets
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from functools import partial
 
-from actorcomm.actors import Child, Reason, Supervisor, run
+from actorcomm.actors import Supervisor, run
+from actorcomm.cluster.addresses import LOOPBACK
 from actorcomm.cluster.listeners import listen_for_nodes
 from actorcomm.cluster.secret import find_secret
-from actorcomm.errors import ActorDied, InvalidArgument
-from actorcomm.node.actor import Node
-from actorcomm.node.console import Console
+from actorcomm.errors import InvalidArgument
+from actorcomm.node.console import Console, ConsoleLog
+from actorcomm.node.job import JobRunner
+from actorcomm.node.life import Life, Setup
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.process import Starter, spawn_rank
-from actorcomm.protocol.events import Interrupted
-from actorcomm.protocol.orders import End
+from actorcomm.protocol.joining import Address
 
 DESCRIPTORS_PER_RANK = 16
 AMPLE_DESCRIPTORS = 65_536
+JOB_NAME = "ranks"  # in a generated tree
 
 
 def run_node(options: NodeOptions) -> int:
     """Run supervised ranks until this node's part in the job ends, and return its exit code."""
-    console, secret, listener = Console(), find_secret(), None
-    if options.listen is not None:
-        listener = listen_for_nodes(options.listen, options.ports, console.say)
-    stopped_by = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        stopped_by.append(signal.SIGHUP)
-    start = partial(spawn_rank, options, console)
-    return serve(options, secret, listener, console, start, stopped_by)
+    setup = prepare(default_name(), options, Console())
+    return serve_job(setup, partial(spawn_rank, options, setup.console), stopping_signals())
 
 
-def serve(
-    options: NodeOptions,
-    secret: str,
-    listener: socket.socket | None,
-    console: Console,
-    start: Starter,
-    stopped_by: Sequence[int],
-) -> int:
-    """The life of any node, however it comes by its ranks."""
-    _allow_descriptors(descriptors_for(options.ranks))
-    node = {"options": options, "secret": secret, "listener": listener, "console": console}
-    end, interruption = run(_supervise(node | {"start": start}, stopped_by))
-    console.drain(patient=interruption is None)
+def prepare(name: str, options: NodeOptions, console: Console) -> Setup:
+    secret = find_secret()
+    if options.listen is None:
+        return Setup(name, options, secret, listen_for_commands(), console)
+    listener = listen_for_nodes(options.listen, options.ports, console.say)
+    return Setup(name, options, secret, listener, console)
+
+
+def listen_for_commands() -> socket.socket:
+    """The port of a node that has no `listen`. It lets no other node into the job."""
+    return listen_for_nodes(Address(LOOPBACK, 0), None, print)
+
+
+def default_name() -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[:24]
+    return f"{host or 'node'}-{secrets.token_hex(3)}"
+
+
+def stopping_signals() -> list[int]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+
+
+def serve_job(setup: Setup, start: Starter, stopped_by: Sequence[int]) -> int:
+    """A node whose tree is one job, however it comes by its ranks."""
+    job = JobRunner(setup.options, setup.console, start)
+    return serve(setup, Supervisor([job.child(JOB_NAME)]), job, stopped_by)
+
+
+def serve(setup: Setup, top: Supervisor, job: JobRunner | None, stopped_by: Sequence[int]) -> int:
+    """Run any node to its end, and return its exit code. `job` has a child in `top`."""
+    _allow_descriptors(descriptors_for(setup.options.ranks))
+    console, life = setup.console, Life(setup, top, job)
+    ConsoleLog(console).install()
+    end = run(life.live(stopped_by))
+    console.drain(patient=not life.signals)
     for line in end.last_words:
         console.say(line)
-    if interruption is not None:
-        return 128 + interruption
     if end.last_words:
-        console.drain(patient=True)
+        console.drain(patient=not life.signals)
+    if not life.tree.join():  # Python's exit would wait for the threads that an actor is stuck in.
+        if sys.stdout is not None and not life.signals:
+            sys.stdout.flush()
+        os._exit(end.code)
     return end.code
-
-
-async def _supervise(node: dict[str, object], stopped_by: Sequence[int]) -> tuple[End, int | None]:
-    loop = asyncio.get_running_loop()
-    ended: asyncio.Future[End | Reason] = loop.create_future()
-    received: list[int] = []
-    kwargs = node | {"name": "node", "on_end": ended.set_result}
-    supervisor = Supervisor([Child("node", Node, kwargs=kwargs, restart="temporary")])
-
-    def interrupt(number: int) -> None:
-        received.append(number)
-        supervisor["node"].cast(Interrupted(number))
-
-    async with supervisor:
-        for number in stopped_by:
-            loop.add_signal_handler(number, interrupt, int(number))
-        end = await ended
-    if isinstance(end, str):
-        raise ActorDied("node", end, delivered=True)
-    if isinstance(end, BaseException):
-        raise end
-    return end, received[0] if received else None
 
 
 def descriptors_for(ranks: int) -> int:

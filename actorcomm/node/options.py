@@ -1,6 +1,6 @@
 """What a node is told when it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.arrays._native import MAX_MEMBERS
@@ -10,6 +10,7 @@ from actorcomm.protocol.joining import Address, NodeTerms
 
 DEFAULT_RESTARTS = 3
 DEFAULT_JOIN_TIMEOUT_S = 600.0
+DEFAULT_GRACE_S = 5.0
 SHORTEST_TIMEOUT_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
 
@@ -30,6 +31,9 @@ class NodeOptions:
     terms: NodeTerms = field(default_factory=NodeTerms)
     devices: Sequence[str] = ()  # one for each rank, as `parse_device` gives them
     first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
+    folder: str | None = None  # where the command runs, if not in the node's own
+    env: Mapping[str, str] = field(default_factory=dict)
+    grace: float = DEFAULT_GRACE_S  # between passing a signal on to the ranks and killing them
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join

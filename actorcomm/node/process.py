@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from actorcomm.cluster.environment import Ticket
+from actorcomm.cluster.environment import LODGING_VARIABLE, Ticket
 from actorcomm.node.console import STDERR, STDOUT, Console, start_thread
 from actorcomm.node.options import NodeOptions
 
@@ -17,6 +17,8 @@ LAST_WORDS_S = 0.2
 
 
 class Process(Protocol):
+    pid: int
+
     def signal_group(self, number: int) -> None: ...
 
 
@@ -29,8 +31,11 @@ def spawn_rank(
 ) -> Process:
     threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
-    environment = defaults | os.environ | ticket.to_environment()
-    return RankProcess(options.command, environment, ticket.member.rank, console, on_exit)
+    given = dict(os.environ)
+    given.pop(LODGING_VARIABLE, None)  # of another node, whose rank has started this one
+    given |= options.env
+    environment, rank = defaults | given | ticket.to_environment(), ticket.member.rank
+    return RankProcess(options.command, environment, rank, console, on_exit, options.folder)
 
 
 class RankProcess:
@@ -46,11 +51,13 @@ class RankProcess:
         rank: int,
         console: Console,
         on_exit: Callable[[int], None],
+        folder: str | None = None,
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         try:
             self._process = subprocess.Popen(
                 command,
+                cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

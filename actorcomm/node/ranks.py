@@ -16,11 +16,11 @@ from actorcomm.node.console import Console
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import Process, Starter
+from actorcomm.node.roster import Roster
 from actorcomm.protocol import actions, events, messages, orders
 from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
 
-GRACE_S = 5.0  # between passing a signal on to the ranks and killing them
 HEAD_START_S = 0.1
 CANNOT_EXECUTE = 126
 
@@ -28,7 +28,7 @@ CANNOT_EXECUTE = 126
 class Ranks:
     """Decides nothing: it reports events, and carries out orders.
 
-    Any thread may call `report`. `spawn` runs a task that ends with the node.
+    Any thread may call `report`. `spawn` runs a task that ends with the job.
     """
 
     def __init__(
@@ -58,14 +58,16 @@ class Ranks:
         self._members: dict[bytes, Member] = {}
         self._watches: dict[Member, asyncio.Task[object]] = {}
         self._stopped_by: int | None = None
+        self.roster = Roster(self._send, report)
         spawn(self._listen())
 
     def obey(self, order: orders.Order) -> None:
         match order:
             case orders.Deliver(members, message):
                 for member in members:
-                    if member in self._callers:
-                        self._switchboard.send(self._callers[member], message)
+                    self._send(member, message)
+            case orders.Ruling():
+                self.roster.settle(order)
             case orders.Accept(call):
                 self._accept(*self._unanswered.pop(call))
             case orders.Reject(call, reason):
@@ -81,8 +83,9 @@ class Ranks:
             case actions.Retire(session, view):
                 self._broker.retire(session, view)
 
-    def forget(self, member: Member) -> None:
+    def forget(self, member: Member, code: int) -> None:
         """Its process has exited."""
+        self.roster.note_exit(member, code)
         self._processes.pop(member, None)
         self._stop_watching(member)
         self._hang_up(member)
@@ -99,10 +102,21 @@ class Ranks:
             if isinstance(message, messages.Hello):
                 self._greet(caller, message)
             elif (member := self._members.get(caller)) is not None:
-                if isinstance(message, messages.Leave):
-                    self._stop_watching(member)
-                self._report(events.Heard(member, message))
+                self._hear(member, message)
             await asyncio.sleep(0)  # A message that is ready at once does not yield.
+
+    def _hear(self, member: Member, message: messages.ToNode) -> None:
+        self.roster.note_message(member, message)
+        if isinstance(message, messages.Leave):
+            self._stop_watching(member)
+        if isinstance(message, messages.Finding):
+            self.roster.settle(message)
+        else:
+            self._report(events.Heard(member, message))
+
+    def _send(self, member: Member, message: messages.ToRank) -> None:
+        if member in self._callers:
+            self._switchboard.send(self._callers[member], message)
 
     def _greet(self, caller: bytes, hello: messages.Hello) -> None:
         if hello.version != messages.PROTOCOL_VERSION:
@@ -121,6 +135,7 @@ class Ranks:
         if member in self._processes:  # It may have exited while its call was on the way.
             self._hang_up(member)
             self._callers[member], self._members[caller] = caller, member
+            self.roster.note_message(member, hello)
             self._watches[member] = self._run(self._watch(hello))
 
     def _spawn(self, member: Member) -> None:
@@ -141,6 +156,7 @@ class Ranks:
             exited(CANNOT_EXECUTE)
         else:
             self._processes[member] = process
+            self.roster.note_start(member, process.pid)
             if member.incarnation:
                 self._run(_hold_back(process))
 
@@ -170,7 +186,7 @@ class Ranks:
         self._report(events.Silent(hello.member, timeout))
 
     async def _kill_after_grace(self) -> None:
-        await asyncio.sleep(GRACE_S)
+        await asyncio.sleep(self._options.grace)
         self._signal_all(signal.SIGKILL)
 
 

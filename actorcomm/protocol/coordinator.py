@@ -10,7 +10,17 @@ from actorcomm.protocol import events
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
 from actorcomm.protocol.job import Job, name_signal
 from actorcomm.protocol.joining import FOUNDER, NodeTerms
-from actorcomm.protocol.orders import FAILED, Accept, Deliver, Directory, End, Order, Reject, Signal
+from actorcomm.protocol.orders import (
+    FAILED,
+    Accept,
+    Deliver,
+    Directory,
+    End,
+    Order,
+    Reject,
+    Ruling,
+    Signal,
+)
 
 # With these, a view and a directory each fit in one control message.
 MAX_RANKS = 8192
@@ -101,6 +111,11 @@ class Coordinator:
             case events.Silent(member, seconds) if job is not None:
                 cause = f"was removed for giving no sign of life for {seconds:g} s"
                 self._route(job, job.condemn(member, f"{cause} (failure_timeout)"))
+            case events.Recall(call, member) if job is not None:
+                objection = job.why_irreplaceable(member)
+                self._outbox[node].append(Ruling(call, objection))
+                if objection is None:
+                    self._route(job, job.condemn(member, "was killed by `actorcomm restart`"))
             case events.Exited(member, code) if job is not None:
                 self._route(job, job.exited(member, code))
 

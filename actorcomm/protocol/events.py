@@ -36,6 +36,13 @@ class Exited(Message, frozen=True):
     code: int  # or minus the signal
 
 
+class Recall(Message, frozen=True):
+    """An operator wants this rank killed, but only if it would be replaced."""
+
+    call: int
+    member: Member
+
+
 class Interrupted(Message, frozen=True):
     """The node got this signal, and has passed it on to its ranks."""
 
@@ -52,4 +59,4 @@ class GaveUp(Message, frozen=True):
     seconds: float
 
 
-Event = Joining | Calling | Heard | Silent | Exited | Interrupted | Lost | GaveUp
+Event = Joining | Calling | Heard | Silent | Exited | Recall | Interrupted | Lost | GaveUp

@@ -147,6 +147,22 @@ class Job:
                 return f"{option} is {here!r} here but {there!r} on another rank; use one"
         return None
 
+    def why_irreplaceable(self, member: Member) -> str | None:
+        """Why no replacement would follow if this process were killed now, if none would."""
+        process = self._processes.get(member)
+        if process is None or process.has_left:
+            return "it has left the job"
+        if self.stopping or self.nodes[member.rank] in self._closed_nodes:
+            return "it is being stopped"
+        if not process.session.stateful:
+            return "the job has passed no state to sync(), so a replacement could not catch up"
+        if self._restarts_used[member.rank] >= self.restarts:
+            return f"it has used up its restarts, which are {self.restarts}"
+        others = (self._processes[m] for m in process.session.membership.remaining if m != member)
+        if all(other.condemned_for is not None for other in others):
+            return "no other rank holds the job's state"
+        return None
+
     def connect(self, member: Member, terms: Terms) -> list[Action]:
         process = self._processes[member]
         if process.failure is not None:  # It caught the exception that it left with.

@@ -1,12 +1,13 @@
 """The control messages between a rank and its node."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 PROTOCOL_VERSION = 1
 
 OnFailure = Literal["raise", "shrink"]
+Verb = Literal["status", "stacks", "restart"]
 
 LEFT = "left the job"  # the cause of a departure in good order
 
@@ -72,6 +73,7 @@ class Hello(Message, frozen=True):
     terms: Terms
     failure_timeout: float
     liveness_port: int
+    dumps: tuple[int, int] | None = None  # a thread and a descriptor; see `cluster.dumps`
 
 
 class Report(Message, frozen=True):
@@ -146,6 +148,23 @@ class Leave(Message, frozen=True):
     error: str | None
 
 
+class Finding(Message, frozen=True):
+    """The answer to a `Probe`. It is the node's own affair, and no event of the job."""
+
+    call: int
+    value: Any = None
+    refusal: str | None = None
+
+
+class Probe(Message, frozen=True):
+    """An operator's request about the actor at `path`, in the rank that the node calls `title`."""
+
+    call: int
+    verb: Verb
+    title: str
+    path: str
+
+
 class Welcome(Message, frozen=True):
     session: int
     members: tuple[Member, ...]
@@ -187,6 +206,6 @@ class Farewell(Message, frozen=True):
 
 ToNode = (
     Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
-)
+) | Finding
 News = Halt | Install | Waiting | Drain | NoHolder | Note
-ToRank = Welcome | Rejected | Farewell | News
+ToRank = Welcome | Rejected | Farewell | Probe | News

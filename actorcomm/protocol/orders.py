@@ -17,6 +17,13 @@ class Reject(Message, frozen=True):
     reason: str
 
 
+class Ruling(Message, frozen=True):
+    """The answer to a `Recall`. Without an objection, a `Kill` follows."""
+
+    call: int
+    objection: str | None
+
+
 class Deliver(Message, frozen=True):
     """One message for several of the node's ranks, so that a view crosses each link once."""
 
@@ -44,4 +51,4 @@ class End(Message, frozen=True):
     last_words: tuple[str, ...] = ()
 
 
-Order = Accept | Reject | Deliver | Directory | Signal | End | Spawn | Kill | Say | Retire
+Order = Accept | Reject | Ruling | Deliver | Directory | Signal | End | Spawn | Kill | Say | Retire

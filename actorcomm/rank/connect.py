@@ -12,6 +12,7 @@ from actorcomm.arrays.devices import parse_device
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.section import find_section
 from actorcomm.rank.tree import RankTree, Settings
 from actorcomm.rank.venue import find_venue
 from actorcomm.transports.assembly import TRANSPORTS
@@ -23,10 +24,10 @@ _open: dict["Connection", Platform] = {}
 
 def connect(
     *,
-    on_failure: OnFailure = "raise",
-    transport: str = "auto",
-    failure_timeout: float = 5.0,
-    op_timeout: float = 1800.0,
+    on_failure: OnFailure | None = None,
+    transport: str | None = None,
+    failure_timeout: float | None = None,
+    op_timeout: float | None = None,
     device: str | int | None = None,
 ) -> "Connection":
     """Join the job that `actorcomm run` started, or be a job of one. Use `with` or `async with`.
@@ -38,14 +39,23 @@ def connect(
     turn, unless `device` names this one's, as "cuda:1" or "cpu".
     A rank is removed when it is frozen for `failure_timeout` seconds, or keeps an operation
     waiting for `op_timeout` seconds.
+    What is left out comes from the `[rank]` section of the node's file, or else is "raise",
+    "auto", 5 and 1800.
     """
+    section = find_section()
+    on_failure = section.choose("on_failure", on_failure)
+    transport = section.choose("transport", transport)
     require_choice("on_failure", on_failure, ("raise", "shrink"))
     require_choice("transport", transport, TRANSPORTS)
     timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
     # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
-    limits = [min(require_number(*item, SHORTEST_TIMEOUT_S), 2e6) for item in timeouts.items()]
+    failure_limit, op_limit = (
+        min(require_number(key, section.choose(key, given), SHORTEST_TIMEOUT_S), 2e6)
+        for key, given in timeouts.items()
+    )
     named = None if device is None else parse_device("device", device)
-    return Connection(Settings(Terms(on_failure, transport), *limits), named)
+    settings = Settings(Terms(on_failure, transport), failure_limit, op_limit, section)
+    return Connection(settings, named)
 
 
 class Connection:

@@ -21,15 +21,16 @@ from actorcomm.comm.operation import Operation
 from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.compression.actor import Compressor
-from actorcomm.errors import Disconnected, describe_reason
+from actorcomm.errors import Disconnected, StartFailed, describe_reason
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
+from actorcomm.rank.outreach import Outreach
+from actorcomm.rank.probes import Probes
+from actorcomm.rank.section import Section
 from actorcomm.rank.venue import Venue
 from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
 
-# A restart costs no result, so only a loop of crashes is worth giving up for.
-MAX_RESTARTS_PER_SECOND = 1000
 MAX_CAUSE_CHARACTERS = 500
 
 
@@ -38,10 +39,11 @@ class Settings:
     terms: Terms
     failure_timeout: float
     op_timeout: float
+    section: Section
 
 
 class RankTree:
-    """Joins the job, runs the four actors until told to leave, and leaves.
+    """Joins the job, runs our four actors and the user's until told to leave, and leaves.
 
     `engine`, `supervisor` and `welcome` exist once `joined` is done.
     """
@@ -128,7 +130,15 @@ class RankTree:
                 stack.callback(_stop_all, group_workers.values())
                 tree = self._build(uplink, workers, group_workers)
                 stack.callback(self.engine.post.close, Disconnected("this rank has left the job"))
-                self.supervisor = await stack.enter_async_context(tree)
+                if (lodging := settings.section.lodging) is not None:
+                    stack.push_async_callback(Outreach(tree, lodging).close)
+                try:
+                    self.supervisor = await stack.enter_async_context(tree)
+                except StartFailed as error:  # one of the user's
+                    self._cause = error
+                    await self._leave(uplink, workers["communicator"])
+                    raise
+                uplink.on_probe = Probes(tree, uplink).take
                 self._communicator = self.supervisor["communicator"]
                 stack.callback(asyncio.create_task(self._leave_if_given_up()).cancel)
                 self.joined.set_result(None)
@@ -166,7 +176,9 @@ class RankTree:
         ]
         watched = {"uplink": uplink, "clock": clock, "observe": engine.observe_waits}
         children.append(Child("heartbeat", Heartbeat, kwargs=watched))
-        return Supervisor(children, "one_for_one", MAX_RESTARTS_PER_SECOND, period=1.0)
+        section = self._settings.section
+        limits = map(section.choose, ("strategy", "max_restarts", "period"))
+        return Supervisor([*children, *section.children], *limits)
 
     def _wake_communicator(self, queue: object) -> None:
         if self._communicator is not None:

@@ -6,6 +6,7 @@ from typing import Protocol
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.addresses import choose_host
+from actorcomm.cluster.dumps import offer_dumps
 from actorcomm.cluster.environment import Ticket, find_ticket
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.uplink import NodeUplink, Uplink
@@ -42,6 +43,8 @@ class ProcessVenue:
 
     def __init__(self, ticket: Ticket | None, op_timeout: float) -> None:
         self._ticket, self._op_timeout = ticket, op_timeout
+        # Here, since the thread that registers first gets faulthandler's only spare stack.
+        self._dump_pipe = None if ticket is None else offer_dumps()
 
     def take_device(self, named: str | None) -> None:
         if (ticket := self._ticket) is None:
@@ -59,7 +62,7 @@ class ProcessVenue:
         return None
 
     def open_uplink(self) -> Uplink:
-        return Uplink() if self._ticket is None else NodeUplink(self._ticket)
+        return Uplink() if self._ticket is None else NodeUplink(self._ticket, self._dump_pipe)
 
     def open_transport(self, session: int, transport: str, seating: Seating) -> Transport:
         broker = None if self._ticket is None else _broker(self._ticket, session, seating.view)

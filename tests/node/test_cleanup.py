@@ -67,15 +67,15 @@ def test_no_process_memory_or_socket_remains(
     node = psutil.Process(job.node.pid)
     family = [node, *node.children(recursive=True)]
     assert len(family) == 5
-    mapped, [address] = shared_files(family)
+    mapped, addresses = shared_files(family)
     assert mapped == {"/memfd:actorcomm (deleted)"}
-    assert address.startswith("@actorcomm-")
+    assert [name[:11] for name in addresses] == ["@actorcomm-"] * 2  # the broker and the beacon
     assert {link.laddr.ip for each in family for link in each.net_connections()} == {"127.0.0.1"}
 
     os.kill(node.pid, number)
     assert job.exit_code() == code
     until(lambda: all(map(is_gone, family)), "the processes to end")
-    assert address not in Path("/proc/net/unix").read_text()
+    assert not addresses & set(Path("/proc/net/unix").read_text().split())
     assert list((tmp_path / "tmp").iterdir()) == []
     assert "replacing" not in job.output
 

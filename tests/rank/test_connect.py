@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import actorcomm as ac
-from actorcomm.rank import tree
+from actorcomm.config.schema import RANK_DEFAULTS
 from actorcomm.transports.memory import MemoryFile
 from tests.jobs import until
 
@@ -204,7 +204,7 @@ def test_after_leaving_operations_raise():
 
 
 def test_a_rank_leaves_when_its_supervisor_gives_up(monkeypatch):
-    monkeypatch.setattr(tree, "MAX_RESTARTS_PER_SECOND", 0)
+    monkeypatch.setitem(RANK_DEFAULTS, "max_restarts", 0)
     with ac.connect() as comm:
         comm.tree["communicator"].kill()
         with pytest.raises(ac.Disconnected, match="SupervisorGaveUp"):

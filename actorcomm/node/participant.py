@@ -1,9 +1,8 @@
-"""The actor that is a node: it finds its job, reports its ranks' events, and obeys orders."""
+"""A node's part in one job: it finds the job, reports its ranks' events, and obeys orders."""
 
 import asyncio
 import secrets
 import signal
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +21,7 @@ from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
 from actorcomm.node.roles import Founder, Joiner
+from actorcomm.node.roster import Roster
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
 from actorcomm.protocol.job import name_signal
@@ -40,38 +40,33 @@ class _Place:
     advertised: Address  # as other nodes do
 
 
-class Node(Actor[Event | Order]):
+class Participant(Actor[Event | Order]):
     """Stops by itself on its last order. It cannot be restarted, since ranks die with it.
 
-    `listener` is the socket that `--listen` asks for. `on_end` gets the last order, or the crash.
+    `gate` is the node's, if other nodes may join there. `on_roster` is called once it is in the
+    job, and `on_end` gets the last order, or the crash.
     """
 
     def __init__(
         self,
-        name: str,
         options: NodeOptions,
-        secret: str,
-        listener: socket.socket | None,
+        keys: Keys,
+        gate: Gate | None,
         console: Console,
         start: Starter,
+        on_roster: Callable[[Roster], None],
         on_end: Callable[[End | Reason], None],
     ) -> None:
-        self._name, self._options, self._keys = name, options, Keys(secret)
-        self._listener, self._console, self._on_end = listener, console, on_end
-        self._start = start
+        self._options, self._keys, self._gate, self._console = options, keys, gate, console
+        self._start, self._on_roster, self._on_end = start, on_roster, on_end
         self._context = zmq.asyncio.Context()
-        self._gate: Gate | None = None
         self._place: _Place | None = None
         self._end: End | None = None
         self._was_interrupted = False
 
     async def on_start(self) -> None:
-        self._post = self.lookup(self._name).cast
-        if self._listener is not None:
-            timeout, say = self._options.terms.node_timeout, self._console.say
-            self._gate = Gate(self._keys, self._listener, timeout, say)
-            say(f"listening at {self._gate.address}")
-            self._gate.answer = self._gate.own_answer
+        self._post = self.myself().cast
+        if self._gate is not None:
             self.spawn(self._gate.watch())
         self.spawn(self._take_part())
 
@@ -90,13 +85,16 @@ class Node(Actor[Event | Order]):
 
     async def on_stop(self, reason: Reason) -> None:
         try:
+            if self._gate is not None:  # A node that calls now is looking for the next job.
+                self._gate.answer = self._gate.own_answer
             if self._place is not None:
                 # The ranks die first, since the founder takes a hang-up to mean that they have.
                 await self._place.ranks.close()
                 await self._place.role.close(is_orderly=self._end is not None)
             await asyncio.sleep(0)  # A cancelled search closes its trunk.
             if self._gate is not None:
-                self._gate.close()
+                self._gate.end_job()
+                self._gate.answer = self._gate.own_answer
             self._context.destroy(linger=0)
         finally:
             self._on_end(self._end or reason)
@@ -106,8 +104,8 @@ class Node(Actor[Event | Order]):
             case Interrupted(number):
                 place.ranks.obey(Signal(signal.SIGKILL if self._was_interrupted else number))
                 self._was_interrupted = True
-            case Exited(member):
-                place.ranks.forget(member)
+            case Exited(member, code):
+                place.ranks.forget(member, code)
             case Directory(own_node, addresses):
                 reachable = {
                     node: Address(place.founders_host if host == FOUNDERS_HOST else host, port)
@@ -195,6 +193,7 @@ class Node(Actor[Event | Order]):
         own_address = Address(_from_here(bound.host), bound.port)
         advertised = Address(options.advertise or host, bound.port)
         self._place = _Place(make_role(), ranks, _from_here(founders_host), own_address, advertised)
+        self._on_roster(ranks.roster)
         joining = Joining(options.ranks, advertised, options.terms, options.first_rank)
         self._place.role.submit(joining)
         return self._place

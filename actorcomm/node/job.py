@@ -1,0 +1,185 @@
+"""The job as a child of the node's tree.
+
+That child only stands for it. The job's control runs on the node's own loop, where no actor of
+the user's can hold it up.
+"""
+
+import asyncio
+import concurrent.futures
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from actorcomm.actors import Actor, Child, Reason, Ref, Supervisor
+from actorcomm.actors.child import Restart
+from actorcomm.actors.ref import soon
+from actorcomm.cluster.gate import Gate
+from actorcomm.cluster.secret import Keys
+from actorcomm.errors import ActorDied
+from actorcomm.node.console import Console
+from actorcomm.node.options import NodeOptions
+from actorcomm.node.participant import Participant
+from actorcomm.node.process import Starter
+from actorcomm.node.roster import Roster
+from actorcomm.protocol.events import Interrupted
+from actorcomm.protocol.orders import End
+
+WIND_UP_S = 10.0  # after the ranks' own time to stop, for the nodes to take their last orders
+
+
+class Run:
+    """One run of the job. Only `ended` may be used from other threads than the node's own."""
+
+    def __init__(self) -> None:
+        self.ended: concurrent.futures.Future[End] = concurrent.futures.Future()
+        self.ended.set_running_or_notify_cancel()
+        self.signals: list[int] = []
+        self.participant: Ref[Any] | None = None
+
+    def interrupt(self, number: int) -> None:
+        """The ranks get that signal, and the second time SIGKILL."""
+        self.signals.append(number)
+        if self.participant is not None:
+            self.participant.cast(Interrupted(number))
+
+
+class JobRunner:
+    """Runs the job each time that its child starts, one run after another."""
+
+    def __init__(self, options: NodeOptions, console: Console, start: Starter) -> None:
+        self.options, self._console, self._start = options, console, start
+        self.roster: Roster | None = None  # of the newest run
+        self.end: End | None = None  # of the newest run, with the words that are still to be said
+        self.stopping_with: int | None = None  # the signal for the ranks, once the node stops
+        self.was_cut_short = False  # whether a run was going on then
+        self._runs: dict[asyncio.Task[None], Run] = {}
+        self._turn = asyncio.Lock()
+
+    def child(
+        self,
+        path: str,
+        restart: Restart | None = None,
+        significant: bool | None = None,
+        **options: Any,
+    ) -> Child:
+        """By default it is restarted only along with its siblings, and its end is the node's."""
+        self.path, self._restart, self._ends_node = path, restart, significant is None
+        return Child(
+            path.rpartition("/")[2],
+            Job,
+            kwargs={"runner": self},
+            restart=restart or "transient",
+            significant=bool(significant),
+            shutdown=self.options.grace + WIND_UP_S,
+            **options,
+        )
+
+    def open(
+        self, keys: Keys, gate: Gate | None, end_node: Callable[[BaseException | None], None]
+    ) -> None:
+        """On the node's own loop, before the tree starts."""
+        self._keys, self._gate, self._end_node = keys, gate, end_node
+        self.loop = asyncio.get_running_loop()
+        if gate is not None:
+            gate.answer = gate.own_answer
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._runs)
+
+    def is_failure(self, end: End) -> bool:
+        """To the child's supervisor, which restarts a transient child after one."""
+        return end.code != 0 and self._restart is not None
+
+    def begin(self, run: Run) -> None:
+        task = asyncio.create_task(self._run(run))
+        self._runs[task] = run
+        task.add_done_callback(self._runs.pop)
+
+    def stop(self, run: Run) -> None:
+        if not run.signals:
+            run.interrupt(self.stopping_with or int(signal.SIGTERM))
+
+    def kill(self, run: Run) -> None:
+        self.stop(run)
+        run.interrupt(run.signals[0])
+
+    async def close(self, kill: bool) -> None:
+        """End what the tree has left running."""
+        for run in self._runs.values():
+            (self.kill if kill else self.stop)(run)
+        if self._runs:
+            await asyncio.wait(self._runs)
+
+    async def _run(self, run: Run) -> None:
+        async with self._turn:
+            self.roster = self.end = None
+            try:
+                end = self.end = await self._take_part(run)
+            except Exception as error:  # Its ranks and peers are in an unknown state.
+                self._end_node(error)
+                run.ended.set_result(End(1))
+                return
+            self.was_cut_short = self.stopping_with is not None
+            if run.signals:  # Its code says only that it was stopped from here.
+                self.end = End(0, end.last_words)
+            is_due_again = self._restart == "permanent" or (
+                self._restart == "transient" and end.code != 0
+            )
+            if self._ends_node and not run.signals and not is_due_again:
+                self._end_node(None)
+            elif self.stopping_with is None:
+                await asyncio.to_thread(self._console.drain, patient=False)
+                for line in (*end.last_words, f"job {self.path!r} ended with code {end.code}"):
+                    self._console.say(line)
+                self.end = End(self.end.code)
+            run.ended.set_result(end)
+
+    async def _take_part(self, run: Run) -> End:
+        ended: asyncio.Future[End | Reason] = self.loop.create_future()
+        kwargs = {
+            "options": self.options,
+            "keys": self._keys,
+            "gate": self._gate,
+            "console": self._console,
+            "start": self._start,
+            "on_roster": self._take_roster,
+            "on_end": ended.set_result,
+        }
+        async with Supervisor(
+            [Child("job", Participant, kwargs=kwargs, restart="temporary")]
+        ) as top:
+            run.participant = top["job"]
+            for number in run.signals:
+                run.participant.cast(Interrupted(number))
+            end = await ended
+            run.participant = None
+        if isinstance(end, End):
+            return end
+        raise ActorDied("job", end, delivered=True) if isinstance(end, str) else end
+
+    def _take_roster(self, roster: Roster) -> None:
+        self.roster = roster
+
+
+class Job(Actor[object]):
+    """Lives as long as one run. Its stop is the ranks' orderly one, and its kill theirs."""
+
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner, self._run = runner, Run()
+
+    async def on_start(self) -> None:
+        soon(self._runner.loop, self._runner.begin, self._run)
+        self.spawn(self._end_with_run())
+
+    async def on_stop(self, reason: Reason) -> None:
+        soon(self._runner.loop, self._runner.stop, self._run)
+        await asyncio.wrap_future(self._run.ended)
+
+    def _on_exit(self) -> None:
+        soon(self._runner.loop, self._runner.kill, self._run)
+
+    async def _end_with_run(self) -> None:
+        end = await asyncio.wrap_future(self._run.ended)
+        is_failure = self._runner.is_failure(end)
+        self.stop(f"the job failed with code {end.code}" if is_failure else "normal")
