@@ -35,6 +35,7 @@ soak: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench collectives
 	$(BIN)/actorcomm bench recovery
+	$(BIN)/actorcomm bench actors
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev
