@@ -383,7 +383,10 @@ class Supervisor(Actor[object]):
         if (slot := self._slots.get(path[0])) is None or slot.state == "stopped":
             return False
         cell = self._child_cell(path[0])
-        return cell is None or cell.actor._keeps_alive(path[1:])
+        # The children of one that is starting, or stopping for a restart, only seem stopped.
+        if cell is None or not cell.ready or slot.retry is not None:
+            return True
+        return cell.actor._keeps_alive(path[1:])
 
     def _status_below(self) -> tuple[int, tuple[Status, ...]]:
         return self._buried, tuple(slot.status() for slot in list(self._slots.values()))

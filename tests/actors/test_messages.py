@@ -9,6 +9,8 @@ import pytest
 import actorcomm as ac
 from actorcomm.actors import call_until_answered
 from tests.actors.probes import (
+    Gate,
+    begun,
     crash,
     death,
     finish,
@@ -138,3 +140,15 @@ async def test_call_until_answered_does_not_wait_for_an_actor_that_is_gone_for_g
         top[ended].cast(ending)
         await settle()
         assert (await death(call_until_answered(top[called], 1))).reason == "noproc"
+
+
+@pytest.mark.parametrize("slow", ["start x", "stop x shutdown"])
+async def test_call_until_answered_outlasts_a_slow_restart_of_the_supervisor(journal, slow):
+    children = [journal.child("a"), pool("p", journal.children("xy"))]
+    async with ac.Supervisor(children, "one_for_all") as top:
+        gate = journal.hooks[slow] = Gate()
+        top["a"].kill()
+        await gate.reached.wait()
+        call = await begun(call_until_answered(top["p/y"], 1))
+        gate.open()
+        assert await call == [1]
