@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
@@ -47,14 +47,16 @@ def actors(
     """Calls and casts per second beside other actors, and memory under load."""
     with start([OURS, BARE, *choose_peers(peers)]) as crews:
         rates = [rate for case in CASES for rate in compare(crews, case, rounds, cpu_time)]
-    many = _in_a_new_process(task="crowd", actors=crowd) | {"actors": crowd}
-    floods = {
-        place: _in_a_new_process(task="flood", seconds=flood, is_remote=place == "remote")
-        for place in ("local", "remote")
-    }
+    # In new processes, since memory that earlier work has freed would hide any growth.
+    with start([OURS] * 3) as (crowded, near, far):
+        floods = {
+            "local": ask(near, task="flood", seconds=flood, is_remote=False),
+            "remote": ask(far, task="flood", seconds=flood, is_remote=True),
+        }
+        many = ask(crowded, task="crowd", actors=crowd) | {"actors": crowd}
     if as_json:
-        figures = {"rates": [asdict(rate) for rate in rates], "crowd": many, "floods": floods}
-        print(json.dumps(figures | {"local_clock": "cpu" if cpu_time else "wall"}, indent=1))
+        timed = {"local_clock": "cpu" if cpu_time else "wall", "rates": list(map(asdict, rates))}
+        print(json.dumps({**timed, "crowd": many, "floods": floods}, indent=1))
         return
     _print_rates(rates)
     if cpu_time:
@@ -67,12 +69,6 @@ def actors(
     for place, figures in floods.items():
         samples = " ".join(f"{nbytes / 1e6:,.0f}" for nbytes in figures["bytes"])
         print(f"  {place}, with {figures['sent_bytes'] / 1e6:,.0f} MB sent: {samples}")
-
-
-def _in_a_new_process(**order: Any) -> dict[str, Any]:
-    """Memory that earlier work has freed would hide any growth."""
-    with start([OURS]) as (crew,):
-        return ask(crew, **order)
 
 
 def _print_rates(rates: Sequence[Rate]) -> None:
