@@ -63,18 +63,28 @@ def check_local(caller: Cell, callee: Cell) -> None:
         if waiting.callee in path:  # A circle further on, through a supervisor, ends by a timeout.
             return
         path.append(waiting.callee)
+    if waiting is not None and waiting.callee is None:  # That one waits for another node.
+        local = ((cell.title, "") for cell in (caller, *path[:-1]))
+        check_remote([*reversed(_callers_of(caller, "")), *local], path[-1])
 
 
 def chain_of(caller: Cell | None, node: str) -> Chain:
     """For a call to another node. An `Answer` that came from one has a `chain` of its own."""
-    chain: list[tuple[str, str]] = []
-    while caller is not None and caller.waiting is not None and len(chain) < MAX_CHAIN:
-        chain.append((f"{caller.title}@{node}", caller.waiting.token))
-        if (answer := caller.answering) is None or (earlier := _waits.get(answer)) is None:
-            chain += reversed(getattr(answer, "chain", ()))
-            break
-        caller = earlier.caller
+    if caller is None or caller.waiting is None:
+        return ()
+    chain = [(f"{caller.title}@{node}", caller.waiting.token), *_callers_of(caller, f"@{node}")]
     return chain[:MAX_CHAIN][::-1]
+
+
+def _callers_of(cell: Cell, suffix: str) -> list[tuple[str, str]]:
+    """Those that wait for the message that it handles, the latest first."""
+    chain: list[tuple[str, str]] = []
+    while (answer := cell.answering) is not None and len(chain) < MAX_CHAIN:
+        if (earlier := _waits.get(answer)) is None:
+            return [*chain, *reversed(getattr(answer, "chain", ()))]
+        cell = earlier.caller
+        chain.append((cell.title + suffix, earlier.token))
+    return chain
 
 
 def check_remote(chain: Chain, callee: Cell) -> None:

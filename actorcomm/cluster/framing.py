@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgpack
 import msgspec
+from msgspec.structs import astuple
 
 from actorcomm.arrays.dtypes import Array
 from actorcomm.cluster import payloads, wire
@@ -32,7 +33,8 @@ class Framer:
             for start in range(0, len(payload), FRAME_BYTES):
                 self._number += 1
                 self._send(payload[start : start + FRAME_BYTES])
-        self._packed.append(packed := self._pack(msgspec.to_builtins(record, builtin_types=_BYTES)))
+        packed = self._pack((record.__struct_config__.tag, *astuple(record)))
+        self._packed.append(packed)
         self._nbytes += len(packed)
         if self._nbytes >= FRAME_BYTES:
             self.flush()

@@ -6,14 +6,13 @@ import socket
 from collections.abc import Callable
 
 import zmq
-import zmq.asyncio
 
 from actorcomm.cluster import trunk, wire
+from actorcomm.cluster.doorkeeper import Doorkeeper
 from actorcomm.cluster.line import Line, silence
 from actorcomm.cluster.listeners import address_of
 from actorcomm.cluster.pump import MORE, NOW, Pump
 from actorcomm.cluster.secret import SECRET_REMEDY, Keys
-from actorcomm.cluster.switchboard import Doorkeeper
 from actorcomm.protocol.events import Event, Lost
 from actorcomm.protocol.joining import Answer, Inquiry, Knock, Refusal, Searching
 from actorcomm.protocol.messages import PROTOCOL_VERSION, Message
@@ -50,13 +49,14 @@ class Gate:
         self._dismissed: set[bytes] = set()  # ZeroMQ cannot hang up on one caller.
         self._failure: asyncio.Future[None] | None = None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._doorkeeper = Doorkeeper(zmq.asyncio.Context.shadow(self._context), keys)
+        self._doorkeeper = Doorkeeper(self._context, keys)
         self._socket = trunk.open_end(self._context, zmq.ROUTER, timeout)
         self._socket.router_mandatory = True
         self._socket.handshake_ivl = int(HANDSHAKE_TIMEOUT_S * 1000)
         keys.secure_as_node(self._socket)
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        self._pump = Pump(self._socket, self._read, events, self._hear_event)
+        self._pump = Pump(self._socket, self._read)
+        self._pump.watch(events, self._hear_event)
         self._pause = LONGEST_PAUSE_S
         self._timer = self._loop.call_later(self._pause, self._probe_again)
         listener.setblocking(False)
@@ -95,9 +95,9 @@ class Gate:
                 line.lose(silence(self._timeout))
 
     def _read(self) -> None:
-        caller, data = self._socket.recv(NOW), self._socket.recv(NOW)
+        caller, data = self._pump.receive(NOW), self._pump.receive(NOW)
         while self._socket.get(zmq.RCVMORE):
-            self._socket.recv(NOW)
+            self._pump.receive(NOW)
         if (line := self._lines.get(caller)) is not None:
             line.on_frame(data)
         elif caller not in self._dismissed:
@@ -171,11 +171,11 @@ class Gate:
                 self._report(caller, Lost())
 
     def _send(self, caller: bytes, data: bytes | memoryview) -> bool:
-        if self._socket.closed:
+        if not self._pump.is_open:
             return False
         try:
-            self._socket.send(caller, MORE)
-            self._socket.send(data, NOW)
+            self._pump.send(caller, MORE)
+            self._pump.send(data, NOW)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise

@@ -40,7 +40,7 @@ class Inbound:
         _admit(self._casts, cast.path, len(payload))
         self.casts_received += 1
         receipt = _Receipt(self, cast.path, len(payload))
-        if (ref := connection.names.find(cast.path)) is None:
+        if (ref := connection.names.find(cast.path)) is None or ref.root.reason is not None:
             log.info("a cast from node %r for %r found no such actor", connection.name, cast.path)
             receipt.close()
             return

@@ -1,7 +1,6 @@
 """One TCP connection that carries frames for actors. As a trunk, it is never reconnected."""
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -100,6 +99,7 @@ class DialedLine(Line):
         self._timeout, self._was_open = timeout, False
         self._socket = socket = trunk.open_end(context, zmq.DEALER, timeout)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        self._pump = Pump(socket, self._read)
         try:
             keys.secure_as_rank(socket)
             socket.ipv6 = ":" in peer.host
@@ -107,25 +107,27 @@ class DialedLine(Line):
             socket.reconnect_ivl = trunk.LONGEST_MS
             socket.handshake_ivl = 0  # The caller has a timeout, and a better word for it.
             socket.connect_timeout = int(trunk.CONNECT_TIMEOUT_S * 1000)
-            self._pump = Pump(socket, self._read, events, self._hear_event)
+            self._pump.watch(events, self._hear_event)
+            socket.connect(f"tcp://{peer}")
         except BaseException:
-            socket.close()
+            self._pump.close()
             raise
-        socket.connect(f"tcp://{peer}")
 
     def send(self, frame: bytes | memoryview) -> None:
-        if not self._socket.closed:
-            with contextlib.suppress(zmq.Again):
-                self._socket.send(frame, NOW)
+        if self._pump.is_open:
+            try:
+                self._pump.send(frame, NOW)
+            except zmq.Again:
+                return
             self._pump.after_send()
 
     def close(self) -> None:
-        if self._was_open and not self._socket.closed:
+        if self._was_open and self._pump.is_open:
             self._socket.linger = LAST_WORD_MS
         self._pump.close()
 
     def _read(self) -> None:
-        if (frame := self._socket.recv(NOW)) != trunk.PROBE:
+        if (frame := self._pump.receive(NOW)) != trunk.PROBE:
             self.on_frame(frame)
 
     def _hear_event(self, event: int, value: int) -> None:

@@ -33,19 +33,21 @@ Revive = Callable[[list[Any]], Ref[Any]]
 
 def encode(value: object, describe: Describe, what: str = "the message") -> bytes:
     """A copy, so the sender may change its arrays at once. Raises `InvalidArgument`."""
-    if type(value) in PLAIN:
-        if isinstance(value, str | bytes):
-            _check_size(len(value), what)
-        node, arrays, nbytes = values.pack_node(value), None, 0
-    else:
-        writer = _Writer(describe)
-        node = values.pack_node(writer.node(value, what, 0))
-        arrays, nbytes = writer.arrays, writer.nbytes
+    try:
+        if type(value) in PLAIN:
+            node, arrays = values.pack_node(value), None
+        else:
+            writer = _Writer(describe)
+            node, arrays = values.pack_node(writer.node(value, what, 0)), writer.arrays
+    except InvalidArgument:
+        raise
+    except ValueError:  # msgpack's own limit
+        raise _too_large(what, "4 GiB or more") from None
+    start = _data_start(len(node)) if arrays else 0
+    if (nbytes := start + writer.nbytes if arrays else len(node)) > MAX_PAYLOAD_BYTES:
+        raise _too_large(what, f"{nbytes:,} bytes")
     if not arrays:
-        _check_size(len(node), what)
         return node
-    start = _data_start(len(node))
-    _check_size(start + nbytes, what)
     pieces: list[Any] = [_HEADER.pack(_HAS_ARRAYS, len(node)), node]
     end = _HEADER.size + len(node)
     for at, array in arrays:
@@ -98,12 +100,11 @@ def clip(text: str) -> str:
     return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:half]} ... {text[-half:]}"
 
 
-def _check_size(nbytes: int, what: str) -> None:
-    if nbytes > MAX_PAYLOAD_BYTES:
-        raise InvalidArgument(
-            f"{what} takes {nbytes:,} bytes, and at most {MAX_PAYLOAD_BYTES >> 20} MiB go to "
-            "another node; send it in parts"
-        )
+def _too_large(what: str, size: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"{what} takes {size}, and at most {MAX_PAYLOAD_BYTES >> 20} MiB go to another node; "
+        "send it in parts"
+    )
 
 
 def _data_start(node_length: int) -> int:

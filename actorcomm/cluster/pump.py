@@ -1,40 +1,49 @@
 """A plain ZeroMQ socket on the running loop. `zmq.asyncio` takes several times as long."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import zmq
+import zmq.backend
 from zmq.utils.monitor import parse_monitor_message
-
-from actorcomm.cluster import trunk
 
 FRAMES_PER_TURN = 16  # A busy peer must not starve the loop.
 
 # ZeroMQ's enums are slow to combine.
-NOW, MORE, POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.POLLIN)
+NOW, MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT)
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 
 _numbers = itertools.count()
 
 
 class Pump:
-    """Calls `read` while the socket has a message, and `on_event` with its monitor's `events`."""
+    """Calls `read` for each message. That may raise `zmq.Again`."""
 
-    def __init__(
-        self,
-        socket: zmq.Socket[bytes],
-        read: Callable[[], None],
-        events: int,
-        on_event: Callable[[int, int], None],
-    ) -> None:
-        self._socket, self._read, self._on_event = socket, read, on_event
-        self._loop = asyncio.get_running_loop()
-        self._monitor = socket.get_monitor_socket(events, f"inproc://monitor-{next(_numbers)}")
-        self._is_open, self._is_due = True, False
+    def __init__(self, socket: zmq.Socket[bytes], read: Callable[[], None]) -> None:
+        self._socket, self._read, self._loop = socket, read, asyncio.get_running_loop()
+        # pyzmq's sockets are slow to give any attribute, and wrap `send` in Python.
+        self.send: Callable[[bytes | memoryview, int], object]
+        self.send = functools.partial(zmq.backend.Socket.send, socket)
+        self.receive: Callable[[int], bytes] = socket.recv
+        self._get: Callable[[int], Any] = socket.get
+        self._monitor: Pump | None = None
+        self.is_open, self._is_due = True, False
         self._loop.add_reader(socket.fileno(), self._turn)
-        self._loop.add_reader(self._monitor.fileno(), self._hear_events)
-        self._loop.call_soon(self._hear_events)
         self._come_back()
+
+    def watch(self, events: int, on_event: Callable[[int, int], None]) -> None:
+        """Report these events of the socket's connections, each with its value."""
+        monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{next(_numbers)}")
+        monitor.linger = 0
+
+        def read() -> None:
+            event = parse_monitor_message(monitor.recv_multipart(NOW))
+            on_event(event["event"], event["value"])
+
+        self._monitor = Pump(monitor, read)
 
     def after_send(self) -> None:
         """The descriptor signals only a change, and a send can swallow that."""
@@ -47,14 +56,17 @@ class Pump:
             self._read()
 
     def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self.is_open:
+            self.is_open = False
             self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_reader(self._monitor.fileno())
-            trunk.close_end(self._socket, self._monitor)
+            if self._monitor is not None:
+                # ZeroMQ's thread would block on an event that no monitor is left to take.
+                self._socket.monitor(None, 0)
+                self._monitor.close()
+            self._socket.close()
 
     def _has_message(self) -> bool:
-        return self._is_open and bool(self._socket.get(zmq.EVENTS) & POLLIN)  # type: ignore[operator]
+        return self.is_open and bool(self._get(_EVENTS) & _POLLIN)
 
     def _come_back(self) -> None:
         if not self._is_due:
@@ -66,20 +78,14 @@ class Pump:
         self._turn()
 
     def _turn(self) -> None:
-        is_empty = False
+        is_empty = not self.is_open
         try:
-            for _ in range(FRAMES_PER_TURN):
+            for _ in range(0 if is_empty else FRAMES_PER_TURN):
+                self._read()  # Asking first would cost as much again.
                 if is_empty := not self._has_message():
                     return
-                self._read()
+        except zmq.Again:
+            is_empty = True
         finally:
             if not is_empty:
                 self._come_back()
-
-    def _hear_events(self) -> None:
-        while self._is_open:
-            try:
-                event = parse_monitor_message(self._monitor.recv_multipart(NOW))
-            except zmq.Again:
-                return
-            self._on_event(event["event"], event["value"])

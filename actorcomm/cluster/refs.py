@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import cycles
-from actorcomm.actors.cell import Cell, living
+from actorcomm.actors.cell import Cell, is_undead, living, undead
 from actorcomm.actors.local import LocalRef
 from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop
 from actorcomm.actors.ties import End
@@ -28,6 +29,8 @@ MAX_CALLER_LENGTH = 256  # of a name in a chain of calls
 # The chain of a call from another loop than the mesh's, as a node's actors make.
 _crossing: ContextVar[cycles.Chain] = ContextVar("crossing", default=())
 
+log = logging.getLogger("actorcomm")
+
 
 class RemoteRef(Ref[Message]):
     __slots__ = ("_mesh", "path", "peer")
@@ -40,6 +43,9 @@ class RemoteRef(Ref[Message]):
         return hash(self.path)  # The node of an address gets its name later.
 
     def cast(self, message: Message) -> None:
+        if undead and is_undead():  # Nothing may follow its `Down`.
+            log.info("a cast for actor %r was dropped: its sender had been killed", self.name)
+            return
         self.peer.cast(self.name, self.path, payloads.encode(message, self._mesh.describe))
 
     @property
@@ -114,7 +120,7 @@ class GoneRef(Ref[Message]):
     __slots__ = ()
 
     def cast(self, message: Message) -> None:
-        pass
+        log.info("a cast for actor %r was never handled (noproc)", self.name)
 
     @property
     def _identity(self) -> Hashable:

@@ -1,36 +1,19 @@
 """The node's end of the control links."""
 
-import hmac
 import logging
 from collections.abc import AsyncIterator
 
 import zmq
 import zmq.asyncio
-from zmq.auth.asyncio import AsyncioAuthenticator
 
 from actorcomm.cluster import wire
+from actorcomm.cluster.doorkeeper import Doorkeeper
 from actorcomm.cluster.secret import Keys
 from actorcomm.protocol.messages import ToNode, ToRank
 
 log = logging.getLogger("actorcomm")
 
 SOCKETS_PER_RANK = 3  # its liveness link, and both ends of that link's monitor
-
-
-class Doorkeeper:
-    """Lets in only the key that comes from the secret. CURVE alone would take any client key."""
-
-    def __init__(self, context: zmq.asyncio.Context, keys: Keys) -> None:
-        self._rank_key = keys.rank_public_key
-        self._authenticator = AsyncioAuthenticator(context)
-        self._authenticator.start()
-        self._authenticator.configure_curve_callback("*", self)
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return hmac.compare_digest(key, self._rank_key)
-
-    def close(self) -> None:
-        self._authenticator.stop()
 
 
 class Switchboard:

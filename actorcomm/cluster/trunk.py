@@ -46,14 +46,6 @@ def open_end(context: zmq.Context[wire.Socket], kind: int, timeout: float) -> wi
     return socket
 
 
-def close_end(socket: wire.Socket, monitor: wire.Socket) -> None:
-    if not socket.closed:
-        # ZeroMQ's thread would block on an event that no monitor is left to take.
-        socket.monitor(None, 0)
-        monitor.close(linger=0)
-        socket.close()
-
-
 class Trunk:
     """Calls the node at an IP address."""
 
@@ -100,4 +92,8 @@ class Trunk:
                 raise Broken("nothing takes a connection there")
 
     def close(self) -> None:
-        close_end(self._socket, self._monitor)
+        if not self._socket.closed:
+            # ZeroMQ's thread would block on an event that no monitor is left to take.
+            self._socket.monitor(None, 0)
+            self._monitor.close(linger=0)
+            self._socket.close()
