@@ -28,6 +28,9 @@ MAX_TASKS = 20  # of one actor
 MAX_STACK_BYTES = 128 << 10
 
 _RUNTIME = (os.path.dirname(__file__) + os.sep, os.path.dirname(asyncio.__file__) + os.sep)
+_THREAD_START = [
+    vars(threading.Thread)[name].__code__ for name in ("_bootstrap", "_bootstrap_inner", "run")
+]
 _SENDS = (Ref.call.__code__, Ref.send.__code__)
 
 
@@ -152,11 +155,21 @@ def _stacks(top: Supervisor, only: Slot | None) -> Iterator[str]:
             yield from stopped if cell is None else _actor(cell, threads.values())
         if len(listed) > MAX_ACTORS:
             yield f"... cut at {MAX_ACTORS:,} actors; name a path for the rest"
+    if only is None:
+        yield from _threads(threads)
+
+
+def _threads(stacks: dict[int, list[FrameType]]) -> Iterator[str]:
+    """All but the one that asks, the oldest first. Those at the same place are listed together."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frames in threads.items() if only is None else ():
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for ident, frames in reversed(stacks.items()):
         if ident != threading.get_ident():
-            yield f"thread {names.get(ident, ident)}"
-            yield from _lines(frames[::-1], "  ")
+            own = [frame for frame in frames[::-1] if frame.f_code not in _THREAD_START]
+            alike.setdefault(tuple(_lines(own, "  ")), []).append(names.get(ident, str(ident)))
+    for lines, titles in alike.items():
+        yield f"thread{'s' * (len(titles) > 1)} {', '.join(titles)}"
+        yield from lines
 
 
 def _actor(cell: Cell, threads: Iterable[list[FrameType]]) -> Iterator[str]:

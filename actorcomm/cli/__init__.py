@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli import bench, check, doctor, node, operate, run, status
+from actorcomm.cli import run
 from actorcomm.errors import ActorcommError
 
 app = typer.Typer(
@@ -19,12 +19,20 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
     run.run
 )
-app.command()(check.check)
-app.command()(node.node)
-for _command in (status.status, operate.restart, operate.drain, operate.stacks):
-    app.command()(_command)
-app.command()(doctor.doctor)
-app.add_typer(bench.app, name="bench")
+
+
+def _add_other_commands() -> None:
+    from actorcomm.cli import bench, check, doctor, node, operate, status
+
+    app.command()(node.node)
+    app.command()(check.check)
+    for command in (status.status, operate.restart, operate.drain, operate.stacks, doctor.doctor):
+        app.command()(command)
+    app.add_typer(bench.app, name="bench")
+
+
+if sys.argv[1:2] != ["run"]:  # Their imports would delay every job.
+    _add_other_commands()
 
 
 def _show_version(wanted: bool) -> None:

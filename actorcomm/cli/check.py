@@ -22,12 +22,13 @@ from actorcomm.config import (
     read_tree,
 )
 from actorcomm.config.forms import Choice, Time
-from actorcomm.config.schema import RANK_DEFAULTS, walk
+from actorcomm.config.schema import walk
 from actorcomm.config.tables import Spec, keys_of
 from actorcomm.config.wording import printable, spell
 from actorcomm.errors import InvalidArgument
 from actorcomm.node.building import build_children, node_options
 from actorcomm.node.options import NodeOptions
+from actorcomm.rank.section import RANK_DEFAULTS
 
 WIDTH = 100
 

@@ -9,6 +9,7 @@ import faulthandler
 import functools
 import os
 import signal
+from pathlib import Path
 
 DUMP_SIGNAL = signal.SIGRTMAX - 2
 PATIENCE_S = 1.0
@@ -33,6 +34,8 @@ async def fetch_dump(pid: int, thread: int, descriptor: int) -> list[str]:
     with contextlib.suppress(OSError):
         if not os.path.exists(f"/proc/{pid}/task/{thread}") and os.getpgid(thread) != pid:
             return []
+        if Path(f"/proc/{thread}/stat").read_bytes().rpartition(b") ")[2][:1] in b"Tt":
+            return []  # It would dump once it runs again, when its stacks are changing.
         pipe = os.open(f"/proc/{thread}/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
         try:
             _read(pipe)  # A dump that came too late.

@@ -203,18 +203,6 @@ class RankSpec(Spec, frozen=True, kw_only=True):
     ] = ()
 
 
-# What a rank goes by where neither the file nor the call of connect() says.
-RANK_DEFAULTS: dict[str, Any] = {
-    "strategy": "one_for_one",
-    "max_restarts": 1000,
-    "period": 1.0,
-    "on_failure": "raise",
-    "transport": "auto",
-    "failure_timeout": 5.0,
-    "op_timeout": 1800.0,
-}
-
-
 class Tree(Spec, frozen=True, kw_only=True):
     noun = "the file's top level"
 

@@ -153,7 +153,7 @@ class Admin(Actor[object]):
             lines = await roster.probe(entry, "stacks", title, path, PROBE_S)
         except TimeoutError:
             lines = inspection.cut_lines(await roster.dump(entry))
-            head += ": busy, so only its threads are known" if lines else ": it does not answer"
+            head += ": busy, so only its threads are known" if lines else ": silent, as if frozen"
         return [head, *(f"  {line}" for line in lines)]
 
     async def _restart(self, path: str, timeout: float) -> str:

@@ -29,11 +29,19 @@ class TreeThread:
         self.ended.set_running_or_notify_cancel()
         self._stopping = asyncio.Event()
         self._has_begun = threading.Event()
+        self._is_over = asyncio.Event()  # This and the pings are of the node's loop.
+        self._pings: set[asyncio.Event] = set()
 
     def start(self, on_end: Callable[[], None]) -> None:
         """It returns once the top supervisor has begun to start."""
         here = asyncio.get_running_loop()
-        self.ended.add_done_callback(lambda _: soon(here, on_end))
+
+        def note_end() -> None:
+            for event in (self._is_over, *self._pings):  # Its loop may close without an answer.
+                event.set()
+            on_end()
+
+        self.ended.add_done_callback(lambda _: soon(here, note_end))
         self._thread = threading.Thread(
             target=run, args=[self._live()], name="actorcomm tree", daemon=True
         )
@@ -46,9 +54,11 @@ class TreeThread:
     async def is_blocked(self, seconds: float) -> bool:
         answered, here = asyncio.Event(), asyncio.get_running_loop()
         soon(self.loop, soon, here, answered.set)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(answered.wait(), seconds)
-        return not answered.is_set() and not self.ended.done()
+        self._pings.add(answered)
+        try:
+            return not (self.ended.done() or await _within(seconds, answered))
+        finally:
+            self._pings.remove(answered)
 
     def describe_block(self) -> str:
         actor = inspection.name_running_actor(self.top)
@@ -57,9 +67,7 @@ class TreeThread:
     async def stop(self) -> str | None:
         """In reverse order. Returns why it could not, since shutdown times need the tree's loop."""
         soon(self.loop, self._stopping.set)
-        ended = asyncio.wrap_future(self.ended)
-        ended.add_done_callback(lambda done: done.exception())  # The caller reads the original.
-        while not (await asyncio.wait([ended], timeout=CHECK_S))[0]:
+        while not await _within(CHECK_S, self._is_over):
             if await self.is_blocked(patience := self._longest_shutdown()):
                 return f"{self.describe_block()}, and did not let it stop in {patience:g} s"
         return None
@@ -98,6 +106,13 @@ class TreeThread:
         await self.top.__aexit__()
         await self.top.wait()
         return all(cell.reason is None or policy.is_orderly(cell.reason) for cell in cells)
+
+
+async def _within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
 
 
 class MeshFromTree:

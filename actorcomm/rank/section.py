@@ -6,8 +6,17 @@ from typing import Any
 
 from actorcomm.actors import Child
 from actorcomm.cluster.environment import Lodging, find_lodging
-from actorcomm.config import rank_from_json
-from actorcomm.config.schema import RANK_DEFAULTS
+
+# What a rank goes by where neither the file nor the call of connect() says.
+RANK_DEFAULTS: dict[str, Any] = {
+    "strategy": "one_for_one",
+    "max_restarts": 1000,  # A restart costs no result, so only a loop of crashes is worth an end.
+    "period": 1.0,
+    "on_failure": "raise",
+    "transport": "auto",
+    "failure_timeout": 5.0,
+    "op_timeout": 1800.0,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,8 @@ def find_section() -> Section:
     """It imports the user's actors."""
     if (lodging := find_lodging()) is None:
         return Section(RANK_DEFAULTS)
+    from actorcomm.config import rank_from_json  # Most ranks have no file, and start sooner.
+
     spec, children = rank_from_json(lodging.section), []
     if spec.children:
         from actorcomm.node.building import (

@@ -94,6 +94,17 @@ def test_a_node_can_outlive_its_job_and_run_it_again(site):
     assert node.exit_code() == 0
 
 
+def test_the_job_restarts_along_with_its_siblings(site):
+    top = section("supervisor", strategy="rest_for_one")
+    node = site.start(top, actor("a"), ranks(1, "idle"))
+    node.await_output("idling")
+    site.call("a", "crash", cast=True)
+    node.await_output(r"(?s)got SIGTERM.*a started.*idling")
+    node.terminate()
+    assert node.exit_code() == 143
+    assert said(node, "stopped") == ["a", "a"]
+
+
 def test_nodes_share_a_job_and_actors_and_a_blocked_loop_costs_the_job_nothing(site):
     own = actor("own", "rank")
     both = {"node_timeout": 4}

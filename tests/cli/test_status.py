@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import actorcomm as ac
+from actorcomm.cli.status import render
 from tests.jobs import mark, until
 from tests.node.trees import actor, child, ranks, section, site  # noqa: F401
 
@@ -28,7 +29,9 @@ def test_operating_a_tree_of_actors(site):
     pool = child("supervisor", name="pool") + 'template = { actor = "tenant:Worker" }\n'
     top = section("node", name="lab") + section("supervisor", max_restarts=0)
     once = actor("once", restart="temporary")
-    node = site.start(top, actor(ODD), actor("a"), actor("b", shutdown=0), once, pool, actor("z"))
+    node = site.start(
+        top, actor(ODD), actor("a"), actor("b", shutdown=0), once, pool, actor("z", shutdown=0)
+    )
     node.await_output("z started")
 
     site.call("a", ["cast", "pool", {}])
@@ -37,7 +40,7 @@ def test_operating_a_tree_of_actors(site):
     for path in "once", "pool/worker-1", "pool/worker-1":
         site.ask("restart", path)
     assert site.entry("once")["restarts"] == site.entry("pool/worker-1")["restarts"] == 2
-    assert "did you mean 'pool/worker-1'?" in site.command("restart", "pol/worker-1", code=2)
+    assert "did you mean 'pool/worker-1'?" in refusal(site, "restart", "pol/worker-1")
     assert "runs no job" in refusal(site, "drain", "0")
 
     for path, message in ("b", "hang"), ("a", ["call", "b", "hello"]), ("b", "more"):
@@ -56,6 +59,10 @@ def test_operating_a_tree_of_actors(site):
     assert re.search(r"\n  b +Worker +running +0 +2 +0\n", text)
     assert r"[red]x\x1b[2J\n " in text
     assert "\x1b" not in text + stacks
+    site.call("z", "hang", cast=True)
+    site.call("z", "lost", cast=True)
+    site.ask("restart", "z")
+    assert site.ask("status")["tree"]["dead_letters"] == 1
 
     async def fill_pool():
         async with ac.attach(re.search(r"at (\S+),", text)[1]) as attached:
@@ -73,7 +80,7 @@ def test_operating_a_job(site):
     job = (
         ranks(3, "train", table="supervisor.children", restarts=1) + 'env = { FLAVOUR = "mint" }\n'
     )
-    node = site.start(group, job, actor("own", "rank"))
+    node = site.start(group, job, section("rank", failure_timeout=60), actor("own", "rank"))
     for rank in range(3):
         node.await_output(rf"\[{rank}\] in with mint in site\n")
         node.await_output(rf"\[{rank}\] size 3")
@@ -92,11 +99,16 @@ def test_operating_a_job(site):
     os.mkfifo(site.folder / "hold-2")
     until((site.folder / "held").exists)
     site.await_entry("work/trainers/2", state="busy")
-    assert re.search(r"\n +2 +rank, pid \d+ +busy +0\n", site.command("status"))
+    assert re.search(r"\n +2 +rank, pid \d+ +busy +0\n", render(site.ask("status")))
     assert "in hold_the_gil" in "\n".join(site.ask("stacks", "work/trainers/2"))
     assert "is busy" in refusal(site, "restart", "work/trainers/2/optimizer")
     (site.folder / "held").write_text("")
     site.await_entry("work/trainers/2", state="running", incarnation=0)
+
+    os.kill(pid := site.entry("work/trainers/1")["pid"], signal.SIGSTOP)
+    stacks = site.ask("stacks", "work/trainers/1")
+    os.kill(pid, signal.SIGCONT)
+    assert stacks == [f"rank work/trainers/1, pid {pid}: silent, as if frozen"]
 
     assert "incarnation 1" in site.ask("restart", "work/trainers/2")
     until(lambda: node.output.count("[2] size 3") == 2, "the replacement")
@@ -112,7 +124,7 @@ def test_operating_a_job(site):
 
 
 def test_finding_nodes(site, monkeypatch):
-    assert "no node of yours" in site.command("status", code=2)
+    assert "no node of yours" in refusal(site, "status")
     plain = site.job.command("run", "-n", 2, site.folder / "tenant.py", "idle")
     named = site.start(section("node", name="lab"), actor("a"))
     named.await_output("a started")
@@ -121,7 +133,7 @@ def test_finding_nodes(site, monkeypatch):
     assert set(reports) == {plain.pid, named.pid}
     name, address = reports[plain.pid]["name"], reports[plain.pid]["address"]
 
-    assert re.search(f"--node: .*{name} at {address}", site.command("stacks", code=2))
+    assert re.search(f"--node: .*{name} at {address}", refusal(site, "stacks"))
     assert "did you mean 'lab'?" in refusal(site, "status", node="lap")
     assert "passed no state" in site.command("restart", "ranks/1", "--node", name, code=2)
     assert "has not left in 0.1 s" in refusal(site, "drain", "1", address, 0.1)
@@ -137,7 +149,8 @@ def test_finding_nodes(site, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nobody = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert nobody in site.command("status", nobody, code=2)
+        with pytest.raises(ac.Disconnected, match=nobody):
+            site.ask("status", node=nobody)
     monkeypatch.setenv("ACTORCOMM_SECRET", os.environ["ACTORCOMM_SECRET"] + "other")
     assert "no node of yours" in refusal(site, "status")
     assert "secret" in site.command("status", address, code=2)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import actorcomm as ac
-from actorcomm.config.schema import RANK_DEFAULTS
+from actorcomm.rank.section import RANK_DEFAULTS
 from actorcomm.transports.memory import MemoryFile
 from tests.jobs import until
 
