@@ -12,9 +12,10 @@ demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
 
 # The tests start hundreds of processes, and none of them should have to compile the package.
+# Many wait for timeouts, so three run at a time.
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q actorcomm tests
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # It has an environment of its own, because CuPy's builds for two versions of CUDA conflict.
 test-gpu: $(GPU_VENV)/.gpu
