@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from actorcomm.actors.cell import Cell
+from actorcomm.actors.inbox import on_loop
 from actorcomm.actors.mailbox import Answer, Signal
-from actorcomm.actors.ref import on_loop
 from actorcomm.actors.signals import Reason
 from actorcomm.errors import Refuse
 

@@ -49,7 +49,7 @@ class Cell:
     __slots__ = (
         *("__weakref__", "_on_exit", "_stopping", "_subtasks", "_watchers", "actor", "answering"),
         *("belongings", "loop", "mailbox", "name", "path", "ready", "reason", "root", "supervisor"),
-        *("task", "waiting"),
+        *("is_to_stop", "task", "waiting"),
     )
 
     def __init__(
@@ -68,7 +68,7 @@ class Cell:
         self.loop = asyncio.get_running_loop()
         self.mailbox = Mailbox(self, limit)
         self.reason: Reason | None = None
-        self.ready = False
+        self.ready = self.is_to_stop = False
         self.answering: Answer | None = None
         self.waiting: Waiting | None = None  # the call that its handler is in
         self.belongings: dict[object, Belonging] = {}
@@ -76,7 +76,7 @@ class Cell:
         self._stopping: Reason | None = None
         self._subtasks: dict[asyncio.Task[object], None] = {}
         self._watchers: list[asyncio.Future[None]] = []
-        actor._cell = self
+        actor._ac_cell = self
         self.task = self.loop.create_task(self._live(), name=f"actor {self.title}")
         # A task that is cancelled before its first step never runs a `finally`.
         self.task.add_done_callback(self._task_ended)
@@ -110,6 +110,7 @@ class Cell:
         if self._stopping is None:
             self._stopping = reason
             self.mailbox.wake()
+            self.foretell_stop()
 
     def kill(self, reason: Reason = "killed") -> None:
         """End the actor now. It counts as dead even if its code swallows the cancellation."""
@@ -124,21 +125,32 @@ class Cell:
     def ask_to_stop(self) -> None:
         """Behind the messages that it has."""
         self.mailbox.put(_SHUTDOWN)
+        self.foretell_stop()
 
-    async def started(self) -> bool:
-        """Wait for `on_start`, and say whether it succeeded."""
+    def foretell_stop(self) -> None:
+        """A supervisor has to know at once, since it may be waiting for a child's start."""
+        self.is_to_stop = True
+        self._announce()
+
+    async def started(self, unless_stopping: Cell | None = None) -> bool:
+        """Wait for `on_start`, or until that other actor is to stop. Says whether it succeeded."""
         while not self.ready and self.reason is None:
-            await self._change()
+            if unless_stopping is None:
+                await self.next_change()
+            elif unless_stopping.is_to_stop:
+                break
+            else:
+                await unless_stopping.next_change(self.next_change())
         return self.ready
 
     async def ended(self) -> Reason:
         while self.reason is None:
-            await self._change()
+            await self.next_change()
         return self.reason
 
-    def _change(self) -> asyncio.Future[None]:
+    def next_change(self, watcher: asyncio.Future[None] | None = None) -> asyncio.Future[None]:
         self._watchers = [*(each for each in self._watchers if not each.done())]
-        self._watchers.append(self.loop.create_future())
+        self._watchers.append(watcher or self.loop.create_future())
         return self._watchers[-1]
 
     def _announce(self) -> None:
@@ -261,7 +273,7 @@ class Cell:
         self.reason = self._stopping = reason
         self.mailbox.close()
         self._cancel_subtasks()
-        self.actor._on_exit()
+        self.actor._ac_on_exit()
         # The supervisor hears first, so that a caller who tries again finds the new actor.
         if self._on_exit is not None:
             self._on_exit(self)
@@ -277,7 +289,7 @@ class Cell:
                 continue
             (enclosure or SIGNAL).close()
             if self.supervisor is not None and (enclosure is None or enclosure.is_mail):
-                self.supervisor._bury(self.title, message, reason)
+                self.supervisor._ac_bury(self.title, message, reason)
         belongings, self.belongings = self.belongings, {}
         for belonging in belongings.values():
             belonging.outlive(reason)

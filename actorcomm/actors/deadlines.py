@@ -23,6 +23,11 @@ class Deadlines:
         self.open: dict[asyncio.Future[Any], Deadline] = {}
         self.next_sweep = math.inf
 
+    def add(self, future: asyncio.Future[Any], deadline: Deadline) -> None:
+        self.open[future] = deadline
+        if deadline[0] < self.next_sweep:
+            self.sweep_by(deadline[0])
+
     def sweep_by(self, when: float) -> None:
         self.next_sweep = when
         asyncio.get_running_loop().call_at(when, self._sweep, when)

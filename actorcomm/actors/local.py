@@ -10,8 +10,10 @@ from typing import Any
 
 from actorcomm.actors import cycles
 from actorcomm.actors.cell import Cell, is_undead, living, undead
-from actorcomm.actors.mailbox import CLOSED, Answer, Receipt
-from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop, soon
+from actorcomm.actors.crossing import Withdraw
+from actorcomm.actors.inbox import on_loop, soon
+from actorcomm.actors.mailbox import CLOSED, Receipt
+from actorcomm.actors.ref import Message, Ref
 from actorcomm.actors.signals import Reason
 from actorcomm.actors.ties import End, Tie
 from actorcomm.errors import ActorDied, MailboxFull
@@ -52,7 +54,7 @@ class LocalRef(Ref[Message]):
         if (cell := self._mailbox.owner) is None:
             cell = self.root.mailbox.owner
             for name in self.path:
-                cell = cell and cell.actor._child_cell(name)
+                cell = cell and cell.actor._ac_child_cell(name)
             self._mailbox = CLOSED if cell is None else cell.mailbox
         return cell
 
@@ -66,16 +68,6 @@ class LocalRef(Ref[Message]):
         if receipt is not None:
             receipt.close()
         self._bury(message, "noproc" if cell is None else MAILBOX_FULL)
-
-    def ask(self, message: Message, answer: Answer, cell: Cell | None = None) -> Withdraw | None:
-        """Queue a call, or have it wait for room."""
-        mailbox = (cell or self._require()).mailbox
-        if len(queue := mailbox.queue) >= mailbox.limit:
-            return mailbox.park(answer, message, answer)
-        queue.append((message, answer))
-        if mailbox.idle is not None:
-            mailbox.wake()
-        return None
 
     @property
     def _identity(self) -> Hashable:
@@ -91,7 +83,13 @@ class LocalRef(Ref[Message]):
         if caller is not None:
             cycles.check_local(caller, cell)
             cycles.Waiting(caller, cell, answer)
-        return self.ask(message, answer, cell)
+        mailbox = cell.mailbox
+        if len(queue := mailbox.queue) >= mailbox.limit:
+            return mailbox.park(answer, message, answer)
+        queue.append((message, answer))
+        if mailbox.idle is not None:
+            mailbox.wake()
+        return None
 
     @contextlib.contextmanager
     def _waiting_for(self, room: asyncio.Future[None]) -> Iterator[None]:
@@ -114,11 +112,10 @@ class LocalRef(Ref[Message]):
         on_loop(self._loop, lambda: far.fasten(self.find()))
         return far
 
-    async def _from_another_loop(self, work: Any) -> Any:
-        if self.root.reason is not None:  # Its loop may never run again.
-            work.close()
+    def _require_loop(self) -> None:
+        if self.root.reason is not None:
             raise ActorDied(self.name, "noproc", delivered=False)
-        return await super()._from_another_loop(work)
+        super()._require_loop()
 
     def _require(self) -> Cell:
         if (cell := self._mailbox.owner or self.find()) is None:
@@ -129,10 +126,10 @@ class LocalRef(Ref[Message]):
         """With the lowest supervisor on the way to the actor that is running."""
         cell = self.root
         for name in self.path[:-1]:
-            if (child := cell.actor._child_cell(name)) is None:
+            if (child := cell.actor._ac_child_cell(name)) is None:
                 break
             cell = child
-        cell.actor._bury(self.name, message, reason)
+        cell.actor._ac_bury(self.name, message, reason)
 
 
 def ref_to(cell: Cell) -> LocalRef[Any]:
@@ -152,7 +149,7 @@ async def call_until_answered(ref: Ref[Any], message: object) -> Any:
             return await ref.call(message, timeout=None)
         except ActorDied as died:
             crashes += died.delivered and died.reason != "killed"
-            if crashes == CRASHES_PER_MESSAGE or not ref.root.actor._keeps_alive(ref.path):
+            if crashes == CRASHES_PER_MESSAGE or not ref.root.actor._ac_keeps_alive(ref.path):
                 raise
             if died.reason == "noproc":
                 await asyncio.sleep(0.001)

@@ -10,7 +10,9 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actorcomm.actors.cell import Cell, is_undead, living, undead
+from actorcomm.actors.crossing import Begun, Crossing, Withdraw
 from actorcomm.actors.deadlines import deadlines_of
+from actorcomm.actors.inbox import on_loop, soon
 from actorcomm.errors import ActorDied, CallTimeout, require_number
 
 if TYPE_CHECKING:
@@ -19,9 +21,6 @@ if TYPE_CHECKING:
 Message = TypeVar("Message", contravariant=True)
 
 GRACE_S = 0.25  # for another loop to report a timeout, which alone knows what was delivered
-
-Withdraw = Callable[[], bool]
-"""Forgets a call. True if it was still in time to keep the message from being delivered."""
 
 
 class Ref(ABC, Generic[Message]):
@@ -55,7 +54,8 @@ class Ref(ABC, Generic[Message]):
         if undead and is_undead():
             raise asyncio.CancelledError
         if _get_running_loop() is not self._loop:
-            await self._across(self.send(message, timeout), timeout)
+            offer = self._prepare_offer(message)
+            await self._across(lambda: (offer(), lambda: True), timeout)
         elif (admitted := self._offer(message)) is not None:
             with self._waiting_for(admitted):
                 await self._await(admitted, timeout, lambda: True)
@@ -67,7 +67,7 @@ class Ref(ABC, Generic[Message]):
         if undead and is_undead():
             raise asyncio.CancelledError
         if _get_running_loop() is not (loop := self._loop):
-            return await self._across(self.call(message, timeout), timeout)
+            return await self._call_across(message, timeout)
         answer: asyncio.Future[Any] = loop.create_future()
         caller = living.get(current_task(loop))
         try:
@@ -110,33 +110,70 @@ class Ref(ABC, Generic[Message]):
     def _waiting_for(self, room: asyncio.Future[None]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    async def _across(self, work: Any, timeout: float | None) -> Any:
-        """The actor's loop may be blocked, so the caller's keeps the time as well."""
-        try:
-            async with asyncio.timeout(None if timeout is None else timeout + GRACE_S) as limit:
-                return await self._from_another_loop(work)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise CallTimeout(
-                f"actor {self.name!r} did not answer in {timeout:g} s, because its event loop is "
-                "blocked. It may still handle the message."
-            ) from None
+    # These run on the loop of a sender that is not on `_loop`. What they return runs on `_loop`.
 
-    async def _from_another_loop(self, work: Any) -> Any:
-        """Subclasses answer for a loop that has stopped."""
+    def _prepare_offer(self, message: Message) -> Callable[[], asyncio.Future[None] | None]:
+        return lambda: self._offer(message)
+
+    def _prepare_request(
+        self, message: Message, caller: Cell | None
+    ) -> Callable[[asyncio.Future[Any]], Withdraw | None]:
+        return lambda answer: self._request(message, answer, None)
+
+    def _require_loop(self) -> None:
+        """Raise `ActorDied` if `_loop` may never run again."""
+        if self._loop.is_closed():
+            raise ActorDied(self.name, "noproc", delivered=False)
+
+    async def _call_across(self, message: Message, timeout: float | None) -> Any:
+        def begin() -> Begun:
+            return (answer := self._loop.create_future()), request(answer)
+
+        caller = living.get(current_task())
         try:
-            outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
-        except RuntimeError:  # It has closed.
-            work.close()
-            raise ActorDied(self.name, "noproc", delivered=False) from None
+            request = self._prepare_request(message, caller)
+            return await self._across(begin, timeout)
+        finally:
+            if caller is not None and caller.waiting is not None:
+                caller.waiting.close()
+
+    async def _across(self, begin: Callable[[], Begun], timeout: float | None) -> Any:
+        """It crosses as casts and exits do, and so keeps its place among them."""
+        self._require_loop()
+        here = asyncio.get_running_loop()
+        crossing, deadlines = Crossing(outcome := here.create_future()), deadlines_of(here)
+        soon(self._loop, self._arrive, crossing, begin, timeout)
+        if timeout is not None:  # The other loop may be blocked, so this one keeps the time too.
+            deadlines.add(
+                outcome, (here.time() + timeout + GRACE_S, self._give_up, timeout, crossing)
+            )
         try:
-            return await asyncio.wrap_future(outcome)
+            return await outcome
         except asyncio.CancelledError:
-            if (task := current_task()) is not None and task.cancelling():
-                raise
-            # A loop cancels all its tasks as it ends.
-            raise ActorDied(self.name, "killed", delivered=True) from None
+            soon(self._loop, crossing.abandon)
+            raise
+        finally:
+            deadlines.open.pop(outcome, None)
+
+    def _arrive(
+        self, crossing: Crossing, begin: Callable[[], Begun], timeout: float | None
+    ) -> None:
+        future, withdraw = crossing.start(begin)
+        if future is not None and timeout is not None:
+            self._deadlines.add(
+                future, (self._loop.time() + timeout, self._time_out, timeout, withdraw)
+            )
+            future.add_done_callback(lambda done: self._deadlines.open.pop(done, None))
+
+    def _give_up(self, outcome: asyncio.Future[Any], timeout: float, crossing: Crossing) -> None:
+        if not outcome.done():
+            soon(self._loop, crossing.abandon)
+            outcome.set_exception(
+                CallTimeout(
+                    f"actor {self.name!r} did not answer in {timeout:g} s, because its event loop "
+                    "is blocked. It may still handle the message."
+                )
+            )
 
     async def _await(
         self, future: asyncio.Future[Any], timeout: float | None, withdraw: Withdraw | None
@@ -171,16 +208,3 @@ class Ref(ABC, Generic[Message]):
                     "the message; pass a longer timeout= if it is only slow."
                 )
             )
-
-
-def on_loop(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
-    """At once if this is its thread."""
-    if _get_running_loop() is loop:
-        action(*args)
-    else:
-        soon(loop, action, *args)
-
-
-def soon(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *args: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # A closed loop has no actors left.
-        loop.call_soon_threadsafe(action, *args)

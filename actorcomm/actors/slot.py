@@ -70,7 +70,7 @@ class Slot:
         kind = getattr(child.actor, "__name__", "") if cell is None else type(cell.actor).__name__
         if cell is None:
             return Status(child.name, kind, self.state, self.restarts, 0)
-        depth, below = len(cell.mailbox.queue), cell.actor._status_below()
+        depth, below = len(cell.mailbox.queue), cell.actor._ac_status_below()
         return Status(child.name, kind, self.state, self.restarts, depth, *below)
 
     async def start(self, supervisor: Supervisor, on_exit: Callable[[Cell], None]) -> Reason | None:
@@ -84,10 +84,30 @@ class Slot:
             return InvalidArgument(f"{type(actor).__name__} must derive from Actor")
         cell = self.cell = Cell(child.name, actor, supervisor, on_exit, child.mailbox)
         with contextlib.closing(Waiting(supervisor._cell, cell)):
-            if await cell.started():
-                return None
+            if not await cell.started(unless_stopping=supervisor._cell) and cell.reason is None:
+                await _limit_start(cell, _shutdown_s(child, cell))
+        if cell.ready:
+            return None
         self.cell = None
         return cell.reason
+
+
+def _shutdown_s(child: Child, cell: Cell) -> float:
+    if child.shutdown is not None:
+        return child.shutdown
+    return math.inf if cell.actor._ac_has_children else DEFAULT_SHUTDOWN_S
+
+
+async def _limit_start(cell: Cell, limit: float) -> None:
+    """Its supervisor is to stop. If it starts in time, it is stopped in its turn."""
+    cell.foretell_stop()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None if limit == math.inf else limit):
+            await cell.started()
+    if not cell.ready and cell.reason is None:
+        text = "actor %r was still starting %g s after the request to stop, and was killed"
+        log.warning(text, cell.title, limit)
+        cell.kill()
 
 
 async def stop_together(slots: Collection[Slot], supervisor: Cell) -> None:
@@ -96,9 +116,7 @@ async def stop_together(slots: Collection[Slot], supervisor: Cell) -> None:
     if not running:
         return
     first, first_cell = running[0]
-    limit = first.child.shutdown
-    if limit is None:
-        limit = math.inf if first_cell.actor._has_children else DEFAULT_SHUTDOWN_S
+    limit = _shutdown_s(first.child, first_cell)
     asked = [cell for _, cell in running if limit and cell.reason is None]
     if asked:
         for cell in asked:

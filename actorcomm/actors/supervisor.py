@@ -55,7 +55,7 @@ class Supervisor(Actor[object]):
     for each cast that an actor below this supervisor has missed.
     """
 
-    trap_exits = _has_children = True
+    trap_exits = _ac_has_children = True
     _nodes: Remote | None = None  # on the top supervisor of a node
 
     def __init__(
@@ -86,6 +86,10 @@ class Supervisor(Actor[object]):
             require_choice("dead_letters, the name of a child,", dead_letters, self._slots)
         self._undertaker, self._buried, self._overflows = dead_letters, 0, 0
 
+    @property
+    def _cell(self) -> Cell:
+        return self._ac_cell
+
     async def __aenter__(self) -> Self:
         if hasattr(self, "_cell"):
             raise InvalidArgument("this Supervisor has already run; make a new one")
@@ -110,7 +114,7 @@ class Supervisor(Actor[object]):
 
     def __getitem__(self, name: str) -> Ref[Any]:
         """Refer to a child, or with "pool/worker" to a child of a child."""
-        own, parts = self._running(), _require_text(name).split("/")
+        own, parts = self._ac_running(), _require_text(name).split("/")
         actor: Actor[Any] | None = self
         for part in parts:
             if actor is None:  # It is restarting, so the rest cannot be checked now.
@@ -118,29 +122,31 @@ class Supervisor(Actor[object]):
             if not isinstance(actor, Supervisor) or not actor._knows(part):
                 known = list(getattr(actor, "_slots", ()))[:MAX_LISTED_NAMES]
                 raise InvalidArgument(f"no child {name!r}; the names at that level are {known}")
-            actor = cell.actor if (cell := actor._child_cell(part)) else None
+            actor = cell.actor if (cell := actor._ac_child_cell(part)) else None
         return LocalRef(own.root, (*own.path, *parts))
 
     async def wait(self) -> None:
         """Return when the supervisor has stopped. Raises `SupervisorGaveUp` if it gave up."""
-        if (cell := self._running()).loop is asyncio.get_running_loop():
+        if (cell := self._ac_running()).loop is asyncio.get_running_loop():
             await cell.ended()
-        elif cell.reason is None:
-            with contextlib.suppress(ActorDied):  # Its loop has ended.
-                await self.myself()._from_another_loop(cell.ended())
+        with contextlib.suppress(ActorDied):  # Its loop has ended.
+            while cell.reason is None:
+                await self.myself()._across(
+                    lambda: (cell.next_change() if cell.reason is None else None, None), None
+                )
         if isinstance(cell.reason, BaseException):
             raise cell.reason
 
     def status(self) -> Status:
         """The whole tree as it is now. Any thread may ask."""
-        cell = self._running()
+        cell = self._ac_running()
         return Status(
             cell.name,
             type(self).__name__,
             "stopped" if cell.reason is not None else "running" if cell.ready else "starting",
             0,
             len(cell.mailbox.queue),
-            *self._status_below(),
+            *self._ac_status_below(),
         )
 
     async def start_child(self, child: Child | Mapping[str, Any], *, under: str = "") -> Ref[Any]:
@@ -165,6 +171,8 @@ class Supervisor(Actor[object]):
 
     async def on_start(self) -> None:
         for slot in list(self._slots.values()):
+            if self._cell.is_to_stop:
+                return
             if (failure := await self._start(slot)) is not None:
                 await self._stop_all()
                 raise _start_failed(slot, failure)
@@ -292,11 +300,15 @@ class Supervisor(Actor[object]):
         if not self._budget.spend(self._cell.loop.time()):
             self._give_up(ended, reason)
             return
+        if self._cell.is_to_stop:  # The others then stop in their order, and not as its group.
+            return
         log.info("restarting actor %r after: %s", ended.child.name, describe_reason(reason))
         await self._start_group(await self._stop_group(Retry(ended, reason)))
 
     async def _start_group(self, group: Sequence[Slot]) -> None:
         for place, slot in enumerate(group):
+            if self._cell.is_to_stop:
+                return
             slot.restarts += 1
             if (failure := await self._start(slot)) is not None:
                 name = slot.child.name
@@ -364,42 +376,42 @@ class Supervisor(Actor[object]):
     async def _stop_all(self) -> None:
         await self._stop(list(self._slots.values()))
 
-    def _scopes(self) -> list[Supervisor]:
-        return [self, *super()._scopes()]
+    def _ac_scopes(self) -> list[Supervisor]:
+        return [self, *super()._ac_scopes()]
 
-    def _on_exit(self) -> None:
+    def _ac_on_exit(self) -> None:
         for slot in reversed(list(self._slots.values())):
             cell, slot.cell, slot.retry = slot.cell, None, None
             if cell is not None:
                 cell.kill()
 
-    def _child_cell(self, name: str) -> Cell | None:
+    def _ac_child_cell(self, name: str) -> Cell | None:
         cell = slot.cell if (slot := self._slots.get(name)) else None
         return cell if cell is not None and cell.reason is None else None
 
-    def _keeps_alive(self, path: Sequence[str]) -> bool:
+    def _ac_keeps_alive(self, path: Sequence[str]) -> bool:
         if not path or self._cell.reason is not None:
             return self._cell.reason is None
         if (slot := self._slots.get(path[0])) is None or slot.state == "stopped":
             return False
-        cell = self._child_cell(path[0])
+        cell = self._ac_child_cell(path[0])
         # The children of one that is starting, or stopping for a restart, only seem stopped.
         if cell is None or not cell.ready or slot.retry is not None:
             return True
-        return cell.actor._keeps_alive(path[1:])
+        return cell.actor._ac_keeps_alive(path[1:])
 
-    def _status_below(self) -> tuple[int, tuple[Status, ...]]:
+    def _ac_status_below(self) -> tuple[int, tuple[Status, ...]]:
         return self._buried, tuple(slot.status() for slot in list(self._slots.values()))
 
-    def _bury(self, to: str, message: object, reason: Reason) -> None:
+    def _ac_bury(self, to: str, message: object, reason: Reason) -> None:
         self._buried += 1
         self._overflows += reason == MAILBOX_FULL
         is_loud = reason == MAILBOX_FULL and self._overflows.bit_count() == 1
         text = "a message (%s) for actor %r was never handled (%s)"
         level = logging.WARNING if is_loud else logging.INFO
         log.log(level, text, type(message).__name__, to, describe_reason(reason))
-        for scope in self._scopes() if not isinstance(message, DeadLetter) else ():
-            if scope._undertaker and (cell := scope._child_cell(scope._undertaker)) is not None:
+        for scope in self._ac_scopes() if not isinstance(message, DeadLetter) else ():
+            if scope._undertaker and (cell := scope._ac_child_cell(scope._undertaker)) is not None:
                 if not cell.mailbox.is_full:
                     cell.mailbox.put(DeadLetter(to, message, reason), None)
                 return

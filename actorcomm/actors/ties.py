@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from actorcomm.actors.cell import Cell
-from actorcomm.actors.ref import Ref, on_loop, soon
+from actorcomm.actors.inbox import on_loop, soon
+from actorcomm.actors.ref import Ref
 from actorcomm.actors.signals import Down, Exit, Reason
 
 

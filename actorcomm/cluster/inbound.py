@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import cycles
 from actorcomm.actors.cell import Cell
+from actorcomm.actors.inbox import on_loop
 from actorcomm.actors.local import LocalRef
 from actorcomm.actors.mailbox import Receipt
-from actorcomm.actors.ref import on_loop
 from actorcomm.cluster import payloads
 from actorcomm.cluster.names import MAX_PATH_LENGTH
 from actorcomm.errors import ActorDied, CallCycle, InvalidArgument, Refuse, describe_reason
@@ -149,7 +149,8 @@ class _Answer:
         except (ActorDied, CallCycle) as error:
             self.set_exception(error)
         else:
-            ref.ask(message, self, cell)
+            # Past its limit, or later messages would overtake it. The window bounds these.
+            cell.mailbox.put(message, self)
 
     def done(self) -> bool:
         return self._is_done

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from actorcomm.actors import NodeDown, NodeUp
-from actorcomm.actors.ref import soon
+from actorcomm.actors.inbox import soon
 from actorcomm.cluster.outbound import Errand, Request
 from actorcomm.cluster.tethers import Tether
 from actorcomm.errors import Disconnected, MailboxFull

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Hashable
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import cycles
-from actorcomm.actors.cell import Cell, is_undead, living, undead
+from actorcomm.actors.cell import Cell, is_undead, undead
+from actorcomm.actors.crossing import Withdraw
+from actorcomm.actors.inbox import on_loop
 from actorcomm.actors.local import LocalRef
-from actorcomm.actors.ref import Message, Ref, Withdraw, on_loop
+from actorcomm.actors.ref import Message, Ref
 from actorcomm.actors.ties import End
 from actorcomm.cluster import payloads
 from actorcomm.cluster.outbound import Request, node_down
@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from actorcomm.cluster.connection import Connection
 
 MAX_CALLER_LENGTH = 256  # of a name in a chain of calls
-
-# The chain of a call from another loop than the mesh's, as a node's actors make.
-_crossing: ContextVar[cycles.Chain] = ContextVar("crossing", default=())
 
 log = logging.getLogger("actorcomm")
 
@@ -53,7 +50,14 @@ class RemoteRef(Ref[Message]):
         return self.peer.name, self.path
 
     def _offer(self, message: Message) -> asyncio.Future[None] | None:
-        payload, connection = payloads.encode(message, self._mesh.describe), self.peer.connection
+        return self._offer_payload(payloads.encode(message, self._mesh.describe))
+
+    def _prepare_offer(self, message: Message) -> Callable[[], asyncio.Future[None] | None]:
+        payload = payloads.encode(message, self._mesh.describe)
+        return lambda: self._offer_payload(payload)
+
+    def _offer_payload(self, payload: bytes) -> asyncio.Future[None] | None:
+        connection = self.peer.connection
         if connection is not None and connection.outbound.may_go(self.path, is_call=False):
             connection.outbound.cast(self.path, payload, has_waited=True)
             return None
@@ -65,24 +69,26 @@ class RemoteRef(Ref[Message]):
     def _request(
         self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
     ) -> Withdraw:
+        return self._prepare_request(message, caller)(answer)
+
+    def _prepare_request(
+        self, message: Message, caller: Cell | None
+    ) -> Callable[[asyncio.Future[Any]], Withdraw]:
         payload = payloads.encode(message, self._mesh.describe)
-        chain = _crossing.get()
+        chain: cycles.Chain = ()
         if caller is not None:
             cycles.Waiting(caller, None)
             chain = self._chain_of(caller)
-        self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
-        return request.withdraw
+
+        def submit(answer: asyncio.Future[Any]) -> Withdraw:
+            self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
+            return request.withdraw
+
+        return submit
 
     def _chain_of(self, caller: Cell) -> cycles.Chain:
         callers = cycles.chain_of(caller, self._mesh.name)
         return [(name[-MAX_CALLER_LENGTH:], token) for name, token in callers]
-
-    async def _across(self, work: Any, timeout: float | None) -> Any:
-        with contextlib.ExitStack() as stack:
-            if (caller := living.get(asyncio.current_task())) is not None:
-                stack.callback(cycles.Waiting(caller, None).close)
-                stack.callback(_crossing.reset, _crossing.set(self._chain_of(caller)))
-            return await super()._across(work, timeout)
 
     def _kill(self) -> None:
         self.peer.submit(_Kill(self.path))
@@ -96,11 +102,10 @@ class RemoteRef(Ref[Message]):
             on_loop(self._loop, self.peer.submit, tether)
         return tether
 
-    async def _from_another_loop(self, work: Any) -> Any:
-        if self._mesh.is_closed:  # Its loop may never run again.
-            work.close()
+    def _require_loop(self) -> None:
+        if self._mesh.is_closed:
             raise node_down(self.name, self._mesh.why_closed, delivered=False)
-        return await super()._from_another_loop(work)
+        super()._require_loop()
 
 
 class _Kill:

@@ -7,7 +7,7 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import Reason
-from actorcomm.actors.ref import on_loop
+from actorcomm.actors.inbox import on_loop
 from actorcomm.actors.ties import End
 from actorcomm.cluster import payloads
 from actorcomm.protocol import records

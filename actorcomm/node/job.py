@@ -12,7 +12,7 @@ from typing import Any
 
 from actorcomm.actors import Actor, Child, Reason, Ref, Supervisor
 from actorcomm.actors.child import Restart
-from actorcomm.actors.ref import soon
+from actorcomm.actors.inbox import soon
 from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import ActorDied
@@ -176,7 +176,7 @@ class Job(Actor[object]):
         soon(self._runner.loop, self._runner.stop, self._run)
         await asyncio.wrap_future(self._run.ended)
 
-    def _on_exit(self) -> None:
+    def _ac_on_exit(self) -> None:
         soon(self._runner.loop, self._runner.kill, self._run)
 
     async def _end_with_run(self) -> None:

@@ -24,7 +24,7 @@ from actorcomm.node.admin import ADMIN, Admin
 from actorcomm.node.console import Console
 from actorcomm.node.job import JobRunner
 from actorcomm.node.options import NodeOptions
-from actorcomm.node.tree_thread import MeshFromTree, TreeThread
+from actorcomm.node.tree_thread import MeshFromTree, TopEnded, TreeThread
 from actorcomm.protocol.job import name_signal
 from actorcomm.protocol.joining import Address, Refusal
 from actorcomm.protocol.orders import FAILED, End
@@ -138,7 +138,7 @@ class Life:
 
 
 def _explain(failure: BaseException | None) -> list[str]:
-    if not isinstance(failure, StartFailed | SupervisorGaveUp):
+    if not isinstance(failure, StartFailed | SupervisorGaveUp | TopEnded):
         return [] if failure is None else ["".join(traceback.format_exception(failure)).rstrip()]
     cause: BaseException | None = failure
     while isinstance(cause, StartFailed):  # A failed start, unlike a crash, has not been logged.

@@ -9,13 +9,17 @@ from functools import partial
 from typing import Any
 
 from actorcomm.actors import NodeDown, NodeUp, Ref, Supervisor, inspection, policy, run
-from actorcomm.actors.ref import soon
+from actorcomm.actors.inbox import soon
 from actorcomm.actors.slot import DEFAULT_SHUTDOWN_S
 from actorcomm.cluster.mesh import Mesh
 from actorcomm.node.job import Job
 
 CHECK_S = 0.25
 LAST_TASKS_S = 1.0  # for what the actors have left on their loop
+
+
+class TopEnded(Exception):
+    """The top supervisor has failed with a text as its reason."""
 
 
 class TreeThread:
@@ -29,6 +33,7 @@ class TreeThread:
         self.ended.set_running_or_notify_cancel()
         self._stopping = asyncio.Event()
         self._has_begun = threading.Event()
+        self._is_killed = False  # by the node itself
         self._is_over = asyncio.Event()  # This and the pings are of the node's loop.
         self._pings: set[asyncio.Event] = set()
 
@@ -49,6 +54,7 @@ class TreeThread:
         self._has_begun.wait()
 
     def kill(self) -> None:
+        self._is_killed = True
         self.top.myself().kill()
 
     async def is_blocked(self, seconds: float) -> bool:
@@ -90,22 +96,22 @@ class TreeThread:
             self.ended.set_exception(error)
 
     async def _serve(self) -> bool:
-        starting = asyncio.create_task(self.top.__aenter__())
+        over = asyncio.create_task(self._run_top())
         stopping = asyncio.create_task(self._stopping.wait())
         self.loop.call_soon(self._has_begun.set)
-        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-        try:
-            # A start that hangs must not keep the node from stopping.
-            await asyncio.wait_for(starting, DEFAULT_SHUTDOWN_S)
-        except TimeoutError:
-            return False
-        over = asyncio.create_task(self.top._cell.ended())
         await asyncio.wait([over, stopping], return_when=asyncio.FIRST_COMPLETED)
-        slots = inspection.walk(self.top._cell)
+        slots = inspection.walk(top := self.top._cell)
         cells = [slot.cell for _, slot in slots if slot.cell and slot.child.shutdown != 0]
-        await self.top.__aexit__()
-        await self.top.wait()
+        top.ask_to_stop()
+        await over
+        if not (policy.is_orderly(reason := await top.ended()) or self._is_killed):
+            how = "was killed" if reason == "killed" else f"stopped with the reason {reason!r}"
+            raise TopEnded(f"its top supervisor {how}")
         return all(cell.reason is None or policy.is_orderly(cell.reason) for cell in cells)
+
+    async def _run_top(self) -> None:
+        async with self.top:
+            await self.top.wait()
 
 
 async def _within(seconds: float, event: asyncio.Event) -> bool:

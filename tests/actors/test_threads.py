@@ -8,6 +8,7 @@ import uvloop
 
 import actorcomm as ac
 from actorcomm.actors import LoopThread, Worker, call_until_answered
+from actorcomm.actors.inbox import soon
 from tests.actors.probes import (
     PATIENCE_S,
     Gate,
@@ -164,3 +165,44 @@ async def test_a_tree_is_changed_fed_and_awaited_from_another_loop(journal, star
     ref.kill()
     with pytest.raises(ac.SupervisorGaveUp):
         await waiting
+
+
+@pytest.mark.parametrize("verb", ["call", "send"])
+@on_both_loops
+async def test_a_message_from_another_loop_keeps_its_place_among_casts(elsewhere, verb):
+    ref, release = elsewhere["a"], threading.Event()
+    ref.cast(do(lambda _: release.wait(PATIENCE_S)))
+    waiting = await begun(getattr(ref, verb)(1))
+    ref.cast(2)
+    release.set()
+    await waiting
+    assert await ref.call(3) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("verb", ["call", "send"])
+@on_both_loops
+async def test_another_loop_withdraws_what_waits_for_room(journal, start_elsewhere, verb):
+    ref = start_elsewhere(ac.Supervisor([journal.child("a", mailbox=1)]))["a"]
+    release = threading.Event()
+    await ref.send(lambda _: asyncio.to_thread(release.wait, PATIENCE_S))
+    await ref.send(1)
+    (await begun(getattr(ref, verb)("cancelled"))).cancel()
+    with pytest.raises(ac.CallTimeout) as late:
+        await getattr(ref, verb)("late", timeout=0.01)
+    release.set()
+    assert await ref.call(2) == [1, 2]
+    assert not late.value.delivered or "blocked" in str(late.value)
+
+
+def test_one_wake_up_serves_all_that_waits_for_a_loop_and_an_error_loses_nothing(monkeypatch):
+    loop, done, errors, wake_ups = asyncio.new_event_loop(), [], [], []
+    loop.set_exception_handler(lambda _, context: errors.append(type(context["exception"])))
+    wake = loop.call_soon_threadsafe
+    monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *args: wake_ups.append(wake(*args)))
+    for number in range(100):
+        soon(loop, lambda number: done.append(number) or 1 / (number - 50), number)
+    soon(loop, loop.stop)
+    assert len(wake_ups) == 1
+    loop.run_forever()
+    loop.close()
+    assert (done, errors) == (list(range(100)), [ZeroDivisionError])

@@ -99,7 +99,7 @@ async def test_a_kill_at_any_point_of_tying_leaves_nothing_behind(journal, victi
         top["p" if victim == "p" else f"p/{victim}"].kill()
         await settle()
         assert (await death(top["p/a"].call(1))).reason == "noproc"
-        assert [actor._cell.belongings for actor in both] == [{}, {}]
+        assert [actor._ac_cell.belongings for actor in both] == [{}, {}]
     await settle()
     assert asyncio.all_tasks() == before
 
@@ -113,7 +113,7 @@ async def test_nothing_is_kept_of_ties_that_have_ended(journal):
         spawned = weakref.ref(await a.spawn_link(Probe("s", journal)).call(itself))
         spawned().stop()
         assert await is_gone(spawned)
-        assert [actor._cell.belongings for actor in (a, b, top)] == [{}] * 3
+        assert [actor._ac_cell.belongings for actor in (a, b, top)] == [{}] * 3
 
 
 @pytest.mark.parametrize("unlinks", [False, True])
@@ -138,7 +138,7 @@ async def test_both_ends_linking_at_once_from_two_loops_make_one_link(
     await b.call(finish)
     await death(b.call(itself))
     assert await a.call("end") == (["end"] if unlinks else [ac.Exit(b, "normal"), "end"])
-    assert await a.call(do(lambda actor: actor._cell.belongings)) == {}
+    assert await a.call(do(lambda actor: actor._ac_cell.belongings)) == {}
 
 
 async def test_casts_from_another_loop_come_before_its_down(journal, elsewhere):

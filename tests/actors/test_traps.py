@@ -290,7 +290,7 @@ async def test_nothing_is_kept_of_a_call_that_has_ended(journal, clock, how):
     async with ac.Supervisor(journal.children("a")) as top:
         (a,) = await actors(top, "a")
         call = await begun(top["a"].call(do(lambda a: a.kept.append(a.defer())), timeout=100))
-        answer = weakref.ref(*a._cell.belongings)
+        answer = weakref.ref(*a._ac_cell.belongings)
         await clock.advance(200 if how == "timeout" else 6)
         call.cancel() if how == "cancel" else a.kept[0].send(None)
         await asyncio.gather(call, return_exceptions=True)

@@ -1,5 +1,6 @@
 """`actorcomm node`: what it starts, how it ends, and its job as one child among others."""
 
+import contextlib
 import os
 import re
 import signal
@@ -62,6 +63,27 @@ def test_a_child_that_will_not_stop_is_killed_in_its_time_or_by_a_second_signal(
     assert (timed.exit_code(), patient.exit_code(60)) == (143, 143)
     assert (said(timed, "stopped"), said(patient, "stopped")) == (["a"], [])
     assert "actor 'b' did not stop in 0.2 s" in timed.output
+
+
+def test_a_signal_during_a_start_that_hangs_stops_the_others_in_order(site):
+    node = site.start(actor("a"), actor("b"), actor("c", shutdown=0.1, kwargs={"hangs": True}))
+    node.await_output("c hangs")
+    node.terminate()
+    assert (node.exit_code(), said(node, "stopped")) == (143, ["b", "a"])
+    assert "actor 'c' was still starting 0.1 s after" in node.output
+
+
+@pytest.mark.parametrize(
+    ("order", "why"),
+    [("kill the top", "was killed"), (["stop the top", "disk is gone"], "'disk is gone'")],
+)
+def test_a_node_whose_top_supervisor_fails_says_why(site, order, why):
+    node = site.start(actor("a"))
+    node.await_output("a started")
+    with contextlib.suppress(ac.ActorDied):
+        site.call("a", order)
+    assert node.exit_code() == 1
+    assert re.search(f"this node has failed: its top supervisor .*{why}", node.output)
 
 
 @pytest.mark.parametrize(

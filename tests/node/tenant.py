@@ -16,12 +16,15 @@ import actorcomm as ac
 
 
 class Worker(ac.Actor):
-    def __init__(self, title="worker", fails=False, lingers=False):
-        self.title, self.fails, self.lingers = title, fails, lingers
+    def __init__(self, title="worker", fails=False, lingers=False, hangs=False):
+        self.title, self.fails, self.lingers, self.hangs = title, fails, lingers, hangs
 
     async def on_start(self):
         if self.fails:
             raise OSError("no such device")
+        if self.hangs:
+            print(f"{self.title} hangs")
+            await self.wait_for_ever()
         print(f"{self.title} started")
 
     async def handle(self, message):
@@ -30,6 +33,10 @@ class Worker(ac.Actor):
                 raise ValueError("told to")
             case "hang":
                 await self.wait_for_ever()
+            case "kill the top":
+                self.supervisor().myself().kill()
+            case ["stop the top", reason]:
+                self.supervisor().stop(reason)
             case "block":
                 self.block()
             case ["call", name, request]:
