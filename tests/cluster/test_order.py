@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
+from actorcomm.protocol import records
 from tests.cluster.nodes import PATIENCE_S, Probe, do, until
 
 
@@ -34,7 +35,11 @@ async def test_a_message_from_another_loop_is_copied_at_once_and_keeps_its_place
 
 async def test_a_call_from_another_loop_precedes_the_exit_of_its_sender(site):
     a, b = await site.pair()
-    far = a.ref("x@b")
+    far, sent = a.ref("x@b"), []
+    await far.call(do("mailbox_depth"))
+    # Within one frame, the receiver would hide a wrong order.
+    send = far.peer.connection.send
+    far.peer.connection.send = lambda record: sent.append(type(record)) or send(record)
 
     class Victim(ac.Actor):
         async def on_start(self):
@@ -52,6 +57,7 @@ async def test_a_call_from_another_loop_precedes_the_exit_of_its_sender(site):
     while_this_loop_is_held(live())
     await until(lambda: len(b.actor().kept) == 2)
     assert [type(message) for message in b.actor().kept] == [str, ac.Exit]
+    assert sent.index(records.Call) < sent.index(records.Loosened)
 
 
 async def test_a_call_that_times_out_at_a_full_mailbox_keeps_its_place(site):
