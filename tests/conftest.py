@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 def private_config(tmp_path_factory, monkeypatch):
     """Tests keep their secret apart from the user's."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its threads would spin in each new node.
     monkeypatch.delenv("ACTORCOMM_SECRET", raising=False)
 
 

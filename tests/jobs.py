@@ -4,6 +4,7 @@ The function gets a communicator if its first parameter is `comm`. Ranks run in 
 temporary folder, and what they return comes back through files there.
 """
 
+import gc
 import importlib.util
 import inspect
 import json
@@ -251,11 +252,15 @@ def _remove_mpich_files(folder):
 
 
 def _run_rank(path, name, arguments, options):
+    gc.disable()  # Collecting takes a quarter of the time of the imports.
+    sys.modules["pytest"] = importlib.import_module("tests.light_pytest")
     import actorcomm as ac
 
     spec = importlib.util.spec_from_file_location("ranks_test", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    gc.freeze()
+    gc.enable()
     function = getattr(module, name)
     warnings.simplefilter("error")
 

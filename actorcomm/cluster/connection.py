@@ -27,7 +27,7 @@ log = logging.getLogger("actorcomm")
 
 
 class Connection:
-    """All that is sent in one turn of the loop goes in one frame."""
+    """What is sent in one turn of the loop shares frames."""
 
     def __init__(self, mesh: Mesh, line: Line, hello: records.Hello) -> None:
         self.name, self.incarnation, self.address = hello.name, hello.incarnation, hello.address
@@ -125,6 +125,7 @@ class Connection:
             self.send(taken)
         self._is_due = False
         self._framer.flush()
+        self._mesh.vigil.extend()
 
     def _on_frame(self, frame: bytes) -> None:
         try:

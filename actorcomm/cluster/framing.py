@@ -12,6 +12,8 @@ from actorcomm.protocol.records import AnyRecord, Bulk, Carrier, Frame, Record
 
 # A frame goes once it has this much, and no record has more, so it stays below the wire's limit.
 FRAME_BYTES = 256 << 10
+# With all of a turn's calls in one frame, the two nodes would work by turns, and never at once.
+FRAME_RECORDS = 32
 
 _BYTES = (bytes,)
 _PAIR = msgpack.Packer().pack_array_header(2)  # how a `Frame` begins
@@ -36,7 +38,7 @@ class Framer:
         packed = self._pack((record.__struct_config__.tag, *astuple(record)))
         self._packed.append(packed)
         self._nbytes += len(packed)
-        if self._nbytes >= FRAME_BYTES:
+        if self._nbytes >= FRAME_BYTES or len(self._packed) >= FRAME_RECORDS:
             self.flush()
 
     def flush(self) -> None:

@@ -16,6 +16,7 @@ from actorcomm.cluster.names import Names, require_node, require_path
 from actorcomm.cluster.peer import SHORTEST_PAUSE_S, Notify, Peer
 from actorcomm.cluster.refs import GoneRef, RemoteRef
 from actorcomm.cluster.secret import Keys
+from actorcomm.cluster.vigil import Vigil
 from actorcomm.errors import Disconnected, InvalidArgument, require_number
 from actorcomm.protocol import records
 from actorcomm.protocol.joining import Address
@@ -46,6 +47,7 @@ class Mesh:
     ) -> None:
         self.name, self.loop, self.names = require_node(name), asyncio.get_running_loop(), Names()
         self._timeout = require_number("timeout", timeout, 0, above=True)
+        self.vigil = Vigil(self.loop)
         self._gate, self._say, self.is_closed = gate, say, False
         is_node = not name.startswith(ATTACHED)
         self.why_closed = f"node {name!r} has stopped" if is_node else "attach() has been left"

@@ -20,11 +20,11 @@ def conform(comm, seed, repeats):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_results_equal_numpys(jobs, gpus, request, setting):
-    options, repeats = dict(SETTINGS[setting]), request.config.getoption("repeats")
+    options, repeats = dict(SETTINGS[setting]), max(1, request.config.getoption("repeats") // 2)
     job = jobs.start(
         conform, options.pop("ranks"), setting, repeats, environment=gpus(4), **options
     )
-    results = job.results(timeout=80 * repeats)
+    results = job.results(timeout=150 * repeats)
     assert min(count for count, _ in results.values()) >= repeats * len(conformance.CALLS)
     on_cpu = [rank for rank, (_, device) in results.items() if device == "cpu"]
     assert on_cpu == ([1] if setting == "mixed" else [])

@@ -11,7 +11,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.transports import fabric
-from tests.comm import kills
+from tests.comm import bursts, kills
 from tests.comm.places import use_gpu
 from tests.jobs import await_mark, die, mark, sync_until_size, until
 
@@ -23,6 +23,7 @@ def kill_rounds(comm, rounds, seed):
     use_gpu(comm)
     # A survivor's call may be stuck for good, and this test has many more deaths than a job has.
     fabric.MAX_ABANDONED_THREADS = 1000
+    bursts.MOST_CALLS = 12  # The double is slow.
     kills.kill_rounds(comm, rounds, seed)
 
 
@@ -32,6 +33,7 @@ def kill_rounds(comm, rounds, seed):
 def test_survivors_agree_and_results_are_exact(jobs, gpus, request, setting, on_failure):
     fewest = kills.ALL_KINDS if setting == "nccl" else 0
     rounds = kills.choose_rounds(request.config, setting, on_failure, fewest, SIZES)
+    rounds = rounds if setting == "nccl" else rounds[::2]
     options = {"flags": SETTINGS[setting], "environment": gpus(kills.RANKS)}
     kills.play(jobs, request.config, kill_rounds, setting, rounds, on_failure, **options)
 

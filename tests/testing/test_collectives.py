@@ -136,6 +136,7 @@ def test_training_is_the_same_through_kills(seed):
         np.testing.assert_allclose(weights, undisturbed, rtol=1e-9)
 
 
+@pytest.mark.timeout(600)  # Its threads take turns, which is slow beside other tests.
 def test_1024_ranks_start_and_reduce():
     result = simulate(lambda comm: comm.all_reduce(comm.rank).wait(), [8] * 128)
     assert result.values == dict.fromkeys(range(1024), 1023 * 512)
