@@ -33,9 +33,9 @@ def raises(expected, match=None):
         yield caught
     except expected as error:
         caught.value, caught.type = error, type(error)
-        assert match is None or re.search(match, str(error)), f"{match!r} is not in {error}"
     else:
         raise AssertionError(f"it did not raise {expected}")
+    assert match is None or re.search(match, str(caught.value)), f"{match!r} not in {caught.value}"
 
 
 def __getattr__(name):
