@@ -1,8 +1,7 @@
 """The nodes of a job: who is in it, when it starts and ends, and which node does what."""
 
 import signal
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 from actorcomm.errors import name_ranks
@@ -10,8 +9,10 @@ from actorcomm.protocol import events
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
 from actorcomm.protocol.job import Job, name_signal
 from actorcomm.protocol.joining import FOUNDER, NodeTerms
+from actorcomm.protocol.messages import DEFAULT_FAILURE_TIMEOUT_S
 from actorcomm.protocol.orders import (
     FAILED,
+    REFUSED,
     Accept,
     Deliver,
     Directory,
@@ -25,13 +26,14 @@ from actorcomm.protocol.orders import (
 # With these, a view and a directory each fit in one control message.
 MAX_RANKS = 8192
 MAX_NODES = 1024
+SHORTEST_NODE_TIMEOUT_S = 1.0
 MAX_LISTED_FAILURES = 10
 
 
 class Coordinator:
     """A deterministic state machine: copies that apply the same events give the same orders.
 
-    A job on one host has one too, whose only node is the founder.
+    Every node has a copy, in a job on one host too.
     """
 
     def __init__(self, terms: NodeTerms, min_ranks: int, restarts: int) -> None:
@@ -42,20 +44,35 @@ class Coordinator:
         self._directory: dict[int, events.Joining] = {}  # and those that a view may name
         self._leaving: dict[int, int] = {}  # the signal that each got
         self._stopped_by: int | None = None
-        self._outbox: defaultdict[int, list[Order | Send]] = defaultdict(list)
+        self._failure_timeout: float | None = None  # the longest of any rank
+        self._is_adopted = False  # Another launcher's job does not outlive the death of a rank.
+        self._outbox: dict[int, list[Order | Send]] = {}
+
+    @property
+    def nodes(self) -> Collection[int]:
+        """Those that take orders. There are none once the job has ended."""
+        return self._nodes.keys()
+
+    @property
+    def node_timeout(self) -> float:
+        chosen = self._terms.node_timeout or self._failure_timeout or DEFAULT_FAILURE_TIMEOUT_S
+        return max(chosen, SHORTEST_NODE_TIMEOUT_S)
 
     def objection(self, joining: events.Joining) -> str | None:
         """Why this node may not join, if there is a reason."""
         here, there = joining.terms, self._terms
         if here.tls != there.tls:
-            has, lacks = ("joining node", "founder") if here.tls else ("founder", "joining node")
+            has, lacks = ("joining node", "job") if here.tls else ("job", "joining node")
             return f"the {has} has --tls and the {lacks} does not; give it to all nodes or none"
         if here.node_timeout != there.node_timeout:
+            given = [
+                f"{t:g}" if (t := each.node_timeout) else "not given" for each in (here, there)
+            ]
             return (
-                f"--node-timeout is {here.node_timeout:g} on the joining node but "
-                f"{there.node_timeout:g} on the founder; give all nodes the same"
+                f"--node-timeout is {given[0]} on the joining node but {given[1]} in the job; "
+                "give all nodes the same"
             )
-        if FOUNDER not in self._nodes or self._stopped_by is not None:
+        if (self.next_node != FOUNDER and not self._nodes) or self._stopped_by is not None:
             return "the job is ending; start a new one"
         if joining.ranks and self.job is not None and not self.job.can_admit:
             return "the job's ranks have left connect(), so none could admit more; start a new job"
@@ -64,28 +81,23 @@ class Coordinator:
         return None
 
     def apply(self, node: int, event: events.Event) -> dict[int, list[Order]]:
-        """The orders for each node. A `Joining` must come as `next_node`, without objection."""
+        """The orders for each node. A `Joining` must come as `next_node`."""
         if isinstance(event, events.Joining) and node == self.next_node:
             self._join(node, event)
         elif node in self._nodes:
             self._react(node, event)
         self._dismiss_finished_nodes()
-        outbox, self._outbox = self._outbox, defaultdict(list)
+        outbox, self._outbox = self._outbox, {}
         return {node: _bundle(orders) for node, orders in outbox.items()}
 
     @property
     def _size(self) -> int:
         return self.job.size if self.job else sum(node.ranks for node in self._nodes.values())
 
-    @property
-    def _is_adopted(self) -> bool:
-        """Another launcher's job does not outlive the death of a rank."""
-        return FOUNDER in self._nodes and self._nodes[FOUNDER].first_rank is not None
-
     def _react(self, node: int, event: events.Event) -> None:
         job = self.job
         match event:
-            case events.Interrupted(number) if node == FOUNDER:
+            case events.Interrupted(number) if self._is_last(node):
                 self._stop(number)
             case events.Interrupted(number) if node not in self._leaving:
                 self._leaving[node] = number
@@ -100,11 +112,12 @@ class Coordinator:
                     "the other nodes, lower --min-ranks, or raise --join-timeout"
                 )
                 self._end(End(FAILED, (why,)))
-            case events.Calling(call, member, terms) if job is not None:
+            case events.Calling(call, member, terms, failure_timeout) if job is not None:
+                self._failure_timeout = max(failure_timeout, self._failure_timeout or 0)
                 if (objection := job.objection(member, terms)) is not None:
-                    self._outbox[node].append(Reject(call, objection))
+                    self._tell(node, Reject(call, objection))
                 else:
-                    self._outbox[node].append(Accept(call))
+                    self._tell(node, Accept(call))
                     self._route(job, job.connect(member, terms))
             case events.Heard(member, message) if job is not None:
                 self._route(job, job.receive(member, message))
@@ -113,14 +126,19 @@ class Coordinator:
                 self._route(job, job.condemn(member, f"{cause} (failure_timeout)"))
             case events.Recall(call, member) if job is not None:
                 objection = job.why_irreplaceable(member)
-                self._outbox[node].append(Ruling(call, objection))
+                self._tell(node, Ruling(call, objection))
                 if objection is None:
                     self._route(job, job.condemn(member, "was killed by `actorcomm restart`"))
             case events.Exited(member, code) if job is not None:
                 self._route(job, job.exited(member, code))
 
     def _join(self, node: int, joining: events.Joining) -> None:
+        objection = self.objection(joining)
         self.next_node += 1
+        if objection is not None:  # It has come up since the node was let in.
+            self._tell(node, End(REFUSED, (f"the job refused this node: {objection}",)))
+            return
+        self._is_adopted |= joining.first_rank is not None
         self._nodes[node] = self._directory[node] = joining
         if node != FOUNDER:
             count = f"{joining.ranks} rank{'s' if joining.ranks != 1 else ''}"
@@ -141,10 +159,16 @@ class Coordinator:
         else:
             self._say_who_is_missing()
 
+    def _is_last(self, node: int) -> bool:
+        """Whether the job has no future without this node."""
+        others = [each for each in self._nodes if each != node and each not in self._leaving]
+        if self.job is None or self._is_adopted:
+            return self._is_adopted or not others
+        return not any(map(self.job.has_processes_on, others))
+
     def _lose(self, node: int) -> None:
         notice = (
-            f"{self._name(node)} is lost: it has ended, its link broke, or it was silent for "
-            f"{self._terms.node_timeout:g} s (--node-timeout)"
+            f"{self._name(node)} is lost: it has ended, or was silent for {self.node_timeout:g} s"
         )
         self._remove(node)
         self._tell_all(Say(notice))
@@ -168,7 +192,7 @@ class Coordinator:
         for node, number in list(self._leaving.items()):
             if job is None or not job.has_processes_on(node):
                 why = f"this node was stopped by {name_signal(number)}, and has left the job"
-                self._outbox[node].append(End(128 + number, (why,)))
+                self._tell(node, End(128 + number, (why,)))
                 self._remove(node)
                 if job is None:
                     self._say_who_is_missing()
@@ -192,16 +216,19 @@ class Coordinator:
             if not isinstance(action, Send | Spawn | Kill):
                 self._tell_all(action)
             elif (node := job.nodes[action.member.rank]) in self._nodes:
-                self._outbox[node].append(action)
+                self._tell(node, action)
+
+    def _tell(self, node: int, order: Order | Send) -> None:
+        self._outbox.setdefault(node, []).append(order)
 
     def _tell_all(self, order: Order) -> None:
         for node in self._nodes:
-            self._outbox[node].append(order)
+            self._tell(node, order)
 
     def _publish_directory(self) -> None:
         addresses = tuple((node, joining.address) for node, joining in self._directory.items())
         for node in self._nodes:
-            self._outbox[node].append(Directory(node, addresses))
+            self._tell(node, Directory(node, addresses))
 
     def _say_who_is_missing(self) -> None:
         count = f"{self._size} of {self._min_ranks} ranks (--min-ranks)"

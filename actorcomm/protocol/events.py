@@ -1,7 +1,7 @@
 """What happens at a node. A job's whole state follows from the order of these events."""
 
 from actorcomm.protocol.joining import Address, NodeTerms
-from actorcomm.protocol.messages import Member, Message, Terms, ToNode
+from actorcomm.protocol.messages import DEFAULT_FAILURE_TIMEOUT_S, Member, Message, Terms, ToNode
 
 
 class Joining(Message, frozen=True):
@@ -19,6 +19,7 @@ class Calling(Message, frozen=True):
     call: int
     member: Member
     terms: Terms
+    failure_timeout: float = DEFAULT_FAILURE_TIMEOUT_S
 
 
 class Heard(Message, frozen=True):
@@ -50,7 +51,7 @@ class Interrupted(Message, frozen=True):
 
 
 class Lost(Message, frozen=True):
-    """A node's last event, which the founder reports for it."""
+    """A node's last event, which the others report for it."""
 
 
 class GaveUp(Message, frozen=True):

@@ -236,11 +236,8 @@ class Job:
         return actions + self._replace() + self._release_newcomers(code == 0)
 
     def _open_session(self, number: int, founders: list[Member]) -> _Session:
-        self._sessions[number] = _Session(Membership(number, founders, self._node_of))
+        self._sessions[number] = _Session(Membership(number, founders, self.nodes))
         return self._sessions[number]
-
-    def _node_of(self, rank: int) -> int:
-        return self.nodes[rank]
 
     def _newest_session(self) -> _Session:
         return self._sessions[max(self._sessions)]

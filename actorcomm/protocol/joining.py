@@ -24,7 +24,7 @@ class NodeTerms(NamedTuple):
     """The options of `actorcomm run` that must be the same on all nodes."""
 
     tls: bool = False
-    node_timeout: float = 10.0
+    node_timeout: float | None = None  # By default it is the ranks' failure_timeout.
 
 
 class Inquiry(Message, frozen=True):

@@ -5,7 +5,7 @@ forward whatever one survivor committed or all of them hold, and aborts the rest
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.protocol.actions import Action, Retire, Send
@@ -67,13 +67,9 @@ class Membership:
     committed nothing, so no change waits for it.
     """
 
-    def __init__(
-        self,
-        session: int,
-        founders: Sequence[Member],
-        node_of: Callable[[int], int] = lambda rank: 0,
-    ) -> None:
-        self.session, self._node_of = session, node_of
+    def __init__(self, session: int, founders: Sequence[Member], nodes: Sequence[int] = ()) -> None:
+        """`nodes` has each rank's, and may grow. Without it, all are on node 0."""
+        self.session, self._nodes = session, nodes
         self.view = self._make_view(1, founders)
         self._founders = self.view.members
         self._connected: set[Member] = set()
@@ -169,7 +165,7 @@ class Membership:
 
     def _make_view(self, number: int, members: Sequence[Member]) -> View:
         ordered = tuple(sorted(members))
-        nodes = tuple(self._node_of(member.rank) for member in ordered)
+        nodes = tuple(self._nodes[member.rank] for member in ordered if self._nodes)
         return View(number, ordered, nodes if any(nodes) else ())
 
     def _reachable(self) -> list[Member]:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 PROTOCOL_VERSION = 1
+DEFAULT_FAILURE_TIMEOUT_S = 5.0
 
 OnFailure = Literal["raise", "shrink"]
 Verb = Literal["status", "stacks", "restart"]

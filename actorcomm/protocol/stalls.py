@@ -5,7 +5,6 @@ have arrived, an exchange has not stalled while data moves between any two of th
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +15,7 @@ NO_EXCHANGE = -1  # A member "arrives" here when its wait in a group is over.
 LONGEST_EXCUSE = 2.5
 
 
-@dataclass(slots=True)
+@dataclass
 class _Wait:
     exchange: int
     suspects: Sequence[Member] = ()  # none, until it is reported as a stall
@@ -28,7 +27,7 @@ class _Wait:
 @dataclass
 class Stalls:
     view: int
-    _waits: dict[Member, dict[Group, _Wait]] = field(default_factory=lambda: defaultdict(dict))
+    _waits: dict[Member, dict[Group, _Wait]] = field(default_factory=dict)
     _told: dict[Group, tuple[bool, int, float]] = field(default_factory=dict)
 
     def arrive(self, member: Member, group: Group, exchange: int) -> None:
@@ -37,7 +36,7 @@ class Stalls:
             for other in self._waits:
                 if wait := self._wait_in(other, group, exchange):
                     wait.others_moved = True
-        self._waits[member][group] = _Wait(exchange)
+        self._waits.setdefault(member, {})[group] = _Wait(exchange)
         if exchange == NO_EXCHANGE:
             del self._waits[member][group]
 
@@ -49,7 +48,7 @@ class Stalls:
 
         Over links it names all, since it cannot tell who has not come from who is held up too.
         """
-        wait = self._waits[waiter].setdefault(stall.group, _Wait(stall.exchange))
+        wait = self._waits.setdefault(waiter, {}).setdefault(stall.group, _Wait(stall.exchange))
         if stall.overdue:
             wait.timeout_s = min(wait.timeout_s, stall.seconds)
         peers = {member: self._wait_in(member, stall.group, stall.exchange) for member in named}
@@ -57,7 +56,7 @@ class Stalls:
             wait.suspects = missing
             is_patient = stall.overdue and stall.seconds < LONGEST_EXCUSE * wait.timeout_s
             if is_patient and not self._must_break_circle(waiter, stall.group):
-                return [member for member in missing if not self._waits[member]]
+                return [member for member in missing if not self._waits.get(member)]
             return missing
         silent = [member for member, theirs in peers.items() if theirs and not theirs.suspects]
         wait.suspects = silent or named
@@ -86,7 +85,7 @@ class Stalls:
         groups: set[Group] = set()
         unvisited = [waiter]
         while unvisited:
-            waits = self._waits[unvisited.pop()]
+            waits = self._waits.get(unvisited.pop())
             if not waits or any(wait.timeout_s == math.inf for wait in waits.values()):
                 return False
             suspects = {member for wait in waits.values() for member in wait.suspects}

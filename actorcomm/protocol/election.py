@@ -1,0 +1,88 @@
+"""When a node stands to end an epoch, and whom it waits for. `paxos` has the voting itself."""
+
+from collections.abc import Callable, Collection
+
+from actorcomm.protocol.epochs import Ballot, Epoch, Prepare, Promise, Propose
+from actorcomm.protocol.paxos import Candidacy, Voter
+from actorcomm.protocol.watch import Watch
+
+TURN_S = 0.05  # Candidates go in the order of their seats, this far apart.
+MAX_TURNS = 10
+MINORITY_DELAY_S = 0.25  # before an arbiter is asked, so that a larger side asks first
+
+Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
+
+
+class Election:
+    """With an arbiter, the first phase is only a roll call, and the arbiter is the second."""
+
+    def __init__(self, epoch: Epoch, me: int, watch: Watch, has_arbiter: bool) -> None:
+        self._epoch, self._me, self._watch, self._has_arbiter = epoch, me, watch, has_arbiter
+        self.candidacy: Candidacy | None = None
+        self.trouble_s = 0.0  # for which a node that this one needs has seemed lost
+        self._voter, self._highest = Voter(), Ballot()
+        self._tries, self._pause_s = 0, 0.0
+        self._ripe_s = 0.0  # for which enough have answered
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Too many are certainly dead for a quorum ever to be found."""
+        living = set(self._epoch.nodes) - self._watch.gone
+        return not (self._has_arbiter or self._epoch.is_quorum(living))
+
+    @property
+    def is_won(self) -> bool:
+        return self.candidacy is not None and self._epoch.is_quorum(self.candidacy.accepters)
+
+    def tick(self, seconds: float, is_troubled: bool) -> None:
+        self.trouble_s = self.trouble_s + seconds if is_troubled else 0.0
+        self._pause_s = max(0.0, self._pause_s - seconds)
+        self._ripe_s += seconds
+
+    def answer(self, word: Prepare | Propose) -> Promise:
+        if word.ballot > self._highest:
+            self._yield_to(word.ballot)
+        return self._voter.answer(word)
+
+    def hear(self, node: int, promise: Promise) -> None:
+        if promise.promised > self._highest:
+            self._yield_to(promise.promised)
+        elif self.candidacy is not None:
+            self.candidacy.hear(node, promise)
+
+    def stand(self, is_troubled: bool, draft: Draft) -> bool:
+        """Get as far as can be got now. True if the candidacy has a new word to send."""
+        is_new = self.candidacy is None
+        if self.candidacy is None:
+            if self._pause_s or (is_troubled and self.trouble_s < TURN_S * self._turn()):
+                return False
+            self._highest = Ballot(self._highest.round + 1, self._me)
+            self.candidacy, self._tries, self._ripe_s = Candidacy(self._highest), self._tries + 1, 0
+            self.candidacy.hear(self._me, self._voter.answer(self.candidacy.word))
+        if (candidacy := self.candidacy).proposal is None and self._has_enough(candidacy.promises):
+            candidacy.proposal, is_new = candidacy.inherited() or draft(candidacy.promises), True
+            if not self._has_arbiter:
+                candidacy.hear(self._me, self._voter.answer(candidacy.word))
+        return is_new
+
+    def _has_enough(self, present: Collection[int]) -> bool:
+        watch, is_quorum = self._watch, self._epoch.is_quorum(present)
+        missing = [node for node in self._epoch.nodes if node not in present]
+        if not all(map(watch.suspects, missing)) or not (is_quorum or self._has_arbiter):
+            self._ripe_s = 0.0
+            return False
+        if watch.gone.issuperset(missing):
+            return True
+        if not is_quorum:
+            return self._ripe_s >= MINORITY_DELAY_S
+        # When a network comes back, it does not come back to all at the same moment.
+        return self.trouble_s <= watch.timeout or self._ripe_s >= watch.timeout / 2
+
+    def _yield_to(self, ballot: Ballot) -> None:
+        self._highest, self.candidacy = ballot, None
+        # Longer each time, so that one of two rivals gets through.
+        self._pause_s = TURN_S * (2 + self._turn()) * (1 + self._tries)
+
+    def _turn(self) -> int:
+        earlier = self._epoch.nodes[: self._epoch.nodes.index(self._me)]
+        return min(MAX_TURNS, sum(not self._watch.suspects(node) for node in earlier))
