@@ -16,6 +16,14 @@ class Disconnected(ActorcommError):
     """This rank could not join its job or has left it, or a node could not be reached."""
 
 
+class NoQuorum(Disconnected):
+    """This rank's node cannot reach enough of the others, so its side of the job must not go on."""
+
+
+class Evicted(Disconnected):
+    """The job has gone on without this rank's node, which will join again with new ranks."""
+
+
 class Unavailable(InvalidArgument):
     """A library or a GPU that was asked for is not there. The message says how to get it."""
 

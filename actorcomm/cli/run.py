@@ -62,8 +62,12 @@ def run(
         float, typer.Option(metavar="SECONDS", help="How long to wait for other nodes to start.")
     ] = DEFAULT_JOIN_TIMEOUT_S,
     node_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="When to go on without a silent node.")
-    ] = NodeTerms().node_timeout,
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="When to go on without a silent node.  [default: the ranks' failure_timeout]",
+        ),
+    ] = None,
 ) -> None:
     """Run a Python script, or `-m MODULE`, as supervised ranks on one host or several."""
     if command[0] == "-m":

@@ -13,23 +13,22 @@ from actorcomm.cluster.line import Line, silence
 from actorcomm.cluster.listeners import address_of
 from actorcomm.cluster.pump import MORE, NOW, Pump
 from actorcomm.cluster.secret import SECRET_REMEDY, Keys
-from actorcomm.protocol.events import Event, Lost
-from actorcomm.protocol.joining import Answer, Inquiry, Knock, Refusal, Searching
-from actorcomm.protocol.messages import PROTOCOL_VERSION, Message
+from actorcomm.protocol.joining import Answer, Inquiry, Knock, Refusal, Searching, Visit
+from actorcomm.protocol.messages import PROTOCOL_VERSION
 
 SHORTEST_PAUSE_S = 0.001
 LONGEST_PAUSE_S = 1.0
 HANDSHAKE_TIMEOUT_S = 30.0
 
 NO_JOB = Refusal("it runs no job; join a node of `actorcomm run`, or one whose tree has ranks")
+NO_ACTORS = Refusal("it serves no actors; start it with `actorcomm node`")
 
 
 class Gate:
     """Serves on the running loop until `close`, and outlives any job.
 
-    Every inquiry gets the `answer`. On a job's founder, `on_event` gets what nodes report: a caller
-    is known by the bytes that ZeroMQ gives its connection, and its last event is `Lost`. A mesh
-    sets `on_line`. A caller that is silent for `timeout` seconds is cut off.
+    Every inquiry gets the `answer`. A job sets `on_trunk`, and a mesh `on_line`. A caller that is
+    silent for `timeout` seconds is cut off.
     """
 
     def __init__(
@@ -40,14 +39,12 @@ class Gate:
             secrets.token_hex(12)
         )  # for a node that has yet to find its job
         self.answer: Answer = NO_JOB
-        self.on_event: Callable[[bytes, Event], None] | None = None
+        self.on_trunk: Callable[[Line], None] | None = None
         self.on_line: Callable[[Line], None] | None = None
         self._timeout, self._say, self._has_warned = timeout, say, False
         self._loop = asyncio.get_running_loop()
-        self._trunks: set[bytes] = set()
         self._lines: dict[bytes, Line] = {}
         self._dismissed: set[bytes] = set()  # ZeroMQ cannot hang up on one caller.
-        self._failure: asyncio.Future[None] | None = None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._doorkeeper = Doorkeeper(self._context, keys)
         self._socket = trunk.open_end(self._context, zmq.ROUTER, timeout)
@@ -62,28 +59,6 @@ class Gate:
         listener.setblocking(False)
         self._socket.use_fd = listener.detach()
         self._socket.bind(f"tcp://{self.address}")
-
-    async def watch(self) -> None:
-        """Raises what `on_event` raises, so that a bug there ends the job that set it."""
-        self._failure = self._loop.create_future()
-        await self._failure
-
-    def send(self, caller: bytes, message: Message) -> None:
-        """If the trunk has broken, `on_event` is about to say so."""
-        self._send(caller, wire.encode(message))
-
-    async def await_hang_ups(self, timeout: float) -> None:
-        """A node hangs up on its last order, which closing first could cut off."""
-        deadline = self._loop.time() + timeout
-        while self._trunks and self._loop.time() < deadline:
-            await asyncio.sleep(0.01)
-            self._probe()
-
-    def end_job(self) -> None:
-        """Turn away the nodes that are still in it, and those that come."""
-        self.answer, self.on_event = NO_JOB, None
-        while self._trunks:
-            self._dismiss(self._trunks.pop(), Refusal("its job has ended"))
 
     def close(self) -> None:
         if not self._context.closed:
@@ -102,20 +77,15 @@ class Gate:
             line.on_frame(data)
         elif caller not in self._dismissed:
             try:
-                message = wire.decode(data, Inquiry | Knock | Event)
+                message = wire.decode(data, Inquiry | Knock | Visit)
             except ValueError as error:
                 self._dismiss(caller, Refusal(f"it sent what is {error}"))
             else:
                 self._hear(caller, message)
 
-    def _hear(self, caller: bytes, message: Inquiry | Knock | Event) -> None:
-        if not isinstance(message, Inquiry | Knock):
-            if self.on_event is None:
-                self._dismiss(caller, NO_JOB)
-            else:
-                self._trunks.add(caller)
-                self._report(caller, message)
-        elif message.version != PROTOCOL_VERSION:
+    def _hear(self, caller: bytes, message: Inquiry | Knock | Visit) -> None:
+        taker = self.on_trunk if isinstance(message, Visit) else self.on_line
+        if message.version != PROTOCOL_VERSION:
             reason = (
                 f"the caller speaks version {message.version} of the protocol and the node "
                 f"version {PROTOCOL_VERSION}; install the same actorcomm on every host"
@@ -123,24 +93,15 @@ class Gate:
             self._say(f"turned away a node: {reason}")
             self._dismiss(caller, Refusal(reason))
         elif isinstance(message, Inquiry):
-            self.send(caller, self.answer)
-        elif self.on_line is None:
-            self._dismiss(caller, Refusal("it serves no actors; start it with `actorcomm node`"))
+            self._send(caller, wire.encode(self.answer))
+        elif taker is None:
+            self._dismiss(caller, NO_JOB if isinstance(message, Visit) else NO_ACTORS)
         else:
             line = self._lines[caller] = _AcceptedLine(self, caller)
-            self.on_line(line)
-
-    def _report(self, caller: bytes, event: Event) -> None:
-        try:
-            if self.on_event is not None:
-                self.on_event(caller, event)
-        except Exception as error:
-            if self._failure is None or self._failure.done():
-                raise
-            self._failure.set_exception(error)
+            taker(line)
 
     def _dismiss(self, caller: bytes, refusal: Refusal) -> None:
-        self.send(caller, refusal)  # It will hang up.
+        self._send(caller, wire.encode(refusal))  # It will hang up.
         self._dismissed.add(caller)
 
     def _hear_event(self, event: int, value: int) -> None:
@@ -159,16 +120,13 @@ class Gate:
 
     def _probe(self) -> None:
         """ZeroMQ says that a connection has ended, but only a send tells which."""
-        callers = {*self._trunks, *self._lines, *self._dismissed}
+        callers = {*self._lines, *self._dismissed}
         if gone := [caller for caller in callers if not self._send(caller, trunk.PROBE)]:
             self._pump.drain()  # their last words
         for caller in gone:
             if (line := self._lines.get(caller)) is not None:
                 line.lose(silence(self._timeout))
             self._dismissed.discard(caller)
-            if caller in self._trunks:
-                self._trunks.remove(caller)
-                self._report(caller, Lost())
 
     def _send(self, caller: bytes, data: bytes | memoryview) -> bool:
         if not self._pump.is_open:

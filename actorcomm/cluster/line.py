@@ -1,4 +1,4 @@
-"""One TCP connection that carries frames for actors. As a trunk, it is never reconnected."""
+"""One TCP connection between two nodes. It is never reconnected, which would hide a loss."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -46,18 +46,20 @@ class Line(ABC):
     def close(self) -> None: ...
 
     async def receive(self, expected: Any) -> Any:
+        if isinstance(message := await self.receive_or_refusal(expected), Refusal):
+            raise Rejected(f"it refused the connection: {message.reason}")
+        return message
+
+    async def receive_or_refusal(self, expected: Any) -> Any:
         while not self._early:
             if self._loss is not None:
                 raise self._loss
             self._news.clear()
             await self._news.wait()
         try:
-            message = wire.decode(self._early.popleft(), expected | Refusal)
+            return wire.decode(self._early.popleft(), expected | Refusal)
         except ValueError as error:
             raise self.refuse(f"what was sent is {error}") from None
-        if isinstance(message, Refusal):
-            raise Rejected(f"it refused the connection: {message.reason}")
-        return message
 
     def refuse(self, reason: str) -> Rejected:
         self.send(wire.encode(Refusal(reason)))

@@ -1,13 +1,16 @@
-"""How a node finds the founder of its job, from the addresses that `--join` lists."""
+"""How a node finds the leader of its job, from the addresses that `--join` lists."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from actorcomm.cluster.addresses import is_loopback, look_up
+import zmq
+
+from actorcomm.cluster import wire
+from actorcomm.cluster.addresses import is_loopback, is_wildcard, look_up
 from actorcomm.cluster.gate import NO_JOB
-from actorcomm.cluster.secret import WRONG_SECRET
-from actorcomm.cluster.trunk import Broken, HandshakeFailed, Trunk
+from actorcomm.cluster.line import DialedLine, Line, Rejected
+from actorcomm.cluster.secret import WRONG_SECRET, Keys
 from actorcomm.errors import Disconnected, InvalidArgument
 from actorcomm.protocol.joining import (
     Address,
@@ -26,23 +29,38 @@ SHORTEST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 1.0
 
 
+@contextlib.contextmanager
+def calling(keys: Keys, peer: Address) -> Iterator[Line]:
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    with context, contextlib.closing(DialedLine(context, keys, peer, ANSWER_TIMEOUT_S)) as line:
+        yield line
+
+
+async def inquire(line: Line) -> Answer:
+    """Raises `Disconnected`, which is `Rejected` for a wrong secret, or `TimeoutError`."""
+    line.send(wire.encode(Inquiry(PROTOCOL_VERSION)))
+    async with asyncio.timeout(ANSWER_TIMEOUT_S):
+        answer: Answer = await line.receive_or_refusal(Answer)
+    return answer
+
+
 class Search:
     """Calls the addresses in turn, again and again. `own_answer` is what this node's gate says."""
 
     def __init__(
         self,
         addresses: Sequence[Address],
-        call: Callable[[Address], Trunk],
+        keys: Keys,
         own_answer: Searching | None,
         say: Callable[[str], None],
     ) -> None:
-        self._addresses, self._call, self._own_answer, self._say = addresses, call, own_answer, say
+        self._addresses, self._keys, self._own_answer, self._say = addresses, keys, own_answer, say
         self._troubles = dict.fromkeys(addresses, "it did not answer")
         self._said: set[str] = set()
         self._jobless: set[Address] = set()
 
-    async def find(self, timeout: float) -> tuple[Trunk, Invitation] | None:
-        """A trunk to the founder, or None if the first address is this node's own."""
+    async def find(self, timeout: float) -> tuple[Address, Invitation] | None:
+        """The node that leads the job, or None if the first address is this node's own."""
         whom = " or ".join(map(str, self._addresses))
         notice = f"waiting up to {timeout:g} s for a node that has --listen at {whom}"
         reminder = asyncio.get_running_loop().call_later(FIRST_NOTICE_S, self._say, notice)
@@ -58,7 +76,7 @@ class Search:
         finally:
             reminder.cancel()
 
-    async def _keep_calling(self) -> tuple[Trunk, Invitation] | None:
+    async def _keep_calling(self) -> tuple[Address, Invitation] | None:
         pause = SHORTEST_PAUSE_S
         while True:
             for address in self._addresses:
@@ -76,39 +94,34 @@ class Search:
 
     async def _ask(
         self, listed: Address, peer: Address, is_redirected: bool = False
-    ) -> tuple[Trunk, Invitation] | Address | Searching | None:
-        """The founder, or where to ask next, or a node that knows no more than this one."""
-        via = f"it names {peer} as the founder, but " if is_redirected else ""
-        with contextlib.ExitStack() as stack:
-            trunk = stack.enter_context(contextlib.closing(self._call(peer)))
-            trunk.send(Inquiry(PROTOCOL_VERSION))
-            try:
-                async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                    answer: Answer = await trunk.receive(Answer)
-            except HandshakeFailed:
-                self._note(listed, via + WRONG_SECRET, aloud=True)
+    ) -> tuple[Address, Invitation] | Address | Searching | None:
+        """The leader, or where to ask next, or a node that knows no more than this one."""
+        via = f"it names {peer} as the leader, but " if is_redirected else ""
+        try:
+            with calling(self._keys, peer) as line:
+                answer = await inquire(line)
+        except Rejected:
+            self._note(listed, via + WRONG_SECRET, aloud=True)
+            return None
+        except (Disconnected, TimeoutError) as error:
+            self._note(listed, via + (str(error) or "it did not answer"), aloud=is_redirected)
+            return None
+        match answer:
+            case Invitation():
+                return peer, answer
+            case Redirect(leader):
+                # A node that reaches the leader through loopback is on the same host.
+                is_here = is_loopback(leader.host) or is_wildcard(leader.host)
+                return leader._replace(host=peer.host) if is_here else leader
+            case Refusal(NO_JOB.reason) if self._jobless | {listed} != set(self._addresses):
+                self._jobless.add(listed)  # It may be listed for its actors.
+                self._note(listed, NO_JOB.reason, aloud=False)
                 return None
-            except (Broken, TimeoutError) as error:
-                self._note(listed, via + (str(error) or "it did not answer"), aloud=is_redirected)
-                return None
-            match answer:
-                case Invitation():
-                    stack.pop_all()
-                    return trunk, answer
-                case Redirect(founder):
-                    # A node that reached the founder through loopback is on the same host.
-                    return (
-                        founder._replace(host=peer.host) if is_loopback(founder.host) else founder
-                    )
-                case Refusal(NO_JOB.reason) if self._jobless | {listed} != set(self._addresses):
-                    self._jobless.add(listed)  # It may be listed for its actors.
-                    self._note(listed, NO_JOB.reason, aloud=False)
-                    return None
-                case Refusal(reason):
-                    raise InvalidArgument(f"the node at {peer} refused this one: {reason}")
-                case Searching():
-                    self._note(listed, "that node has not found the job either", aloud=False)
-                    return answer
+            case Refusal(reason):
+                raise InvalidArgument(f"the node at {peer} refused this one: {reason}")
+            case Searching():
+                self._note(listed, "that node has not found the job either", aloud=False)
+                return answer
 
     async def _look_up(self, address: Address) -> list[str]:
         try:

@@ -7,8 +7,18 @@ from actorcomm.actors import Actor, Worker
 from actorcomm.arrays.devices import this_rank
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
-from actorcomm.errors import StateLost
-from actorcomm.protocol.messages import Drain, Halt, Install, News, NoHolder, Note, Report, Waiting
+from actorcomm.errors import Evicted, NoQuorum, StateLost
+from actorcomm.protocol.messages import (
+    CutOff,
+    Drain,
+    Halt,
+    Install,
+    News,
+    NoHolder,
+    Note,
+    Report,
+    Waiting,
+)
 
 TIDY_INTERVAL_S = 2.5
 
@@ -61,6 +71,8 @@ class CommunicatorActor(Actor[Submitted | News]):
                 engine.waiting_doors = doors
             case Drain():
                 engine.standing.is_draining = True
+            case CutOff(is_evicted, why):
+                engine.wiring.leave(Evicted(why) if is_evicted else NoQuorum(why))
             case NoHolder():
                 lost = StateLost(
                     "every rank that held the job's state died before this newcomer got it. "

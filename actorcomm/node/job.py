@@ -18,7 +18,7 @@ from actorcomm.cluster.secret import Keys
 from actorcomm.errors import ActorDied
 from actorcomm.node.console import Console
 from actorcomm.node.options import NodeOptions
-from actorcomm.node.participant import Participant
+from actorcomm.node.participant import Again, Participant
 from actorcomm.node.process import Starter
 from actorcomm.node.roster import Roster
 from actorcomm.protocol.events import Interrupted
@@ -136,9 +136,16 @@ class JobRunner:
             run.ended.set_result(end)
 
     async def _take_part(self, run: Run) -> End:
-        ended: asyncio.Future[End | Reason] = self.loop.create_future()
+        again = None
+        while isinstance(end := await self._take_one_part(run, again), Again):
+            again = end
+        return end
+
+    async def _take_one_part(self, run: Run, again: Again | None) -> End | Again:
+        ended: asyncio.Future[End | Again | Reason] = self.loop.create_future()
         kwargs = {
             "options": self.options,
+            "again": again,
             "keys": self._keys,
             "gate": self._gate,
             "console": self._console,
@@ -154,7 +161,7 @@ class JobRunner:
                 run.participant.cast(Interrupted(number))
             end = await ended
             run.participant = None
-        if isinstance(end, End):
+        if isinstance(end, End | Again):
             return end
         raise ActorDied("job", end, delivered=True) if isinstance(end, str) else end
 

@@ -11,6 +11,7 @@ from actorcomm.protocol.joining import Address, NodeTerms
 DEFAULT_RESTARTS = 3
 DEFAULT_JOIN_TIMEOUT_S = 600.0
 DEFAULT_GRACE_S = 5.0
+DEFAULT_LINE_TIMEOUT_S = 10.0
 SHORTEST_TIMEOUT_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
 
@@ -49,7 +50,10 @@ class NodeOptions:
             raise InvalidArgument(f"a job has at most {MAX_RANKS} ranks; lower --min-ranks")
         limits = {"--join-timeout": self.join_timeout, "--node-timeout": self.terms.node_timeout}
         for option, seconds in limits.items():
-            if require_number(option, seconds, SHORTEST_TIMEOUT_S) > LONGEST_TIMEOUT_S:
+            if (
+                seconds is not None
+                and require_number(option, seconds, SHORTEST_TIMEOUT_S) > LONGEST_TIMEOUT_S
+            ):
                 raise InvalidArgument(f"{option} is at most {LONGEST_TIMEOUT_S:.0f} seconds")
         needs_peers = {
             "--advertise": self.advertise is not None,
@@ -59,6 +63,11 @@ class NodeOptions:
         for option, is_given in needs_peers.items():
             if is_given and is_alone:
                 raise InvalidArgument(f"{option} is for several nodes; add --listen or --join")
+
+    @property
+    def line_timeout(self) -> float:
+        """After which a silent connection to another node is closed."""
+        return self.terms.node_timeout or DEFAULT_LINE_TIMEOUT_S
 
     @property
     def ranks_to_start(self) -> int:

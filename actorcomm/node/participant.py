@@ -1,12 +1,11 @@
 """A node's part in one job: it finds the job, reports its ranks' events, and obeys orders."""
 
 import asyncio
+import contextlib
 import secrets
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import zmq.asyncio
 
 from actorcomm.actors import Actor, Reason
 from actorcomm.cluster.addresses import LOOPBACK, is_loopback, is_wildcard, local_end
@@ -14,13 +13,12 @@ from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.listeners import address_of, listen_for_payloads
 from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.trunk import Trunk
 from actorcomm.errors import ActorcommError, Disconnected
 from actorcomm.node.console import Console
+from actorcomm.node.delegate import CutOff, Delegate
 from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
-from actorcomm.node.roles import Founder, Joiner
 from actorcomm.node.roster import Roster
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
@@ -28,19 +26,27 @@ from actorcomm.protocol.job import name_signal
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
 from actorcomm.protocol.orders import FAILED, REFUSED, Directory, End, Order, Signal
 
+REJOIN_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    """This part has ended, and the node is to take another, with new ranks, `at` these."""
+
+    at: Sequence[Address]
+
 
 @dataclass(frozen=True, slots=True)
 class _Place:
-    """A node's part in the job that it has found."""
-
-    role: Founder | Joiner
+    delegate: Delegate
     ranks: Ranks
     founders_host: str  # as this node reaches it
     own_address: Address  # likewise
-    advertised: Address  # as other nodes do
+    gate: Address  # as other nodes reach it
+    joining: Joining
 
 
-class Participant(Actor[Event | Order]):
+class Participant(Actor[Event | Order | CutOff | Again]):
     """Stops by itself on its last order. It cannot be restarted, since ranks die with it.
 
     `gate` is the node's, if other nodes may join there. `on_roster` is called once it is in the
@@ -50,60 +56,61 @@ class Participant(Actor[Event | Order]):
     def __init__(
         self,
         options: NodeOptions,
+        again: Again | None,
         keys: Keys,
         gate: Gate | None,
         console: Console,
         start: Starter,
         on_roster: Callable[[Roster], None],
-        on_end: Callable[[End | Reason], None],
+        on_end: Callable[[End | Again | Reason], None],
     ) -> None:
-        self._options, self._keys, self._gate, self._console = options, keys, gate, console
-        self._start, self._on_roster, self._on_end = start, on_roster, on_end
-        self._context = zmq.asyncio.Context()
+        self._options, self._again, self._keys, self._gate = options, again, keys, gate
+        self._console, self._start = console, start
+        self._on_roster, self._on_end = on_roster, on_end
+        self._stack = contextlib.AsyncExitStack()
         self._place: _Place | None = None
-        self._end: End | None = None
-        self._was_interrupted = False
+        self._is_seated = False
+        self._end: End | Again | None = None
+        self._interrupted_by: int | None = None
 
     async def on_start(self) -> None:
         self._post = self.myself().cast
-        if self._gate is not None:
-            self.spawn(self._gate.watch())
+        if self._gate is not None:  # A node that calls later is looking for the next job.
+            self._stack.callback(setattr, self._gate, "answer", self._gate.own_answer)
         self.spawn(self._take_part())
 
-    async def handle(self, message: Event | Order) -> None:
+    async def handle(self, message: Event | Order | CutOff | Again) -> None:
         place = self._place
         match message:
-            case End():
-                self._end = message
+            case End() | Again():
+                number = self._interrupted_by
+                self._end = _stopped(number) if number and isinstance(message, Again) else message
                 self.stop()
             case Say(text):
                 self._console.say(text)
-            case Interrupted(number) if place is None:
-                self._post(End(128 + number, (f"this node was stopped by {name_signal(number)}",)))
-            case _ if place is not None:
+            case Interrupted(number) if not self._is_seated:
+                self._post(_stopped(number))
+            case CutOff() if place is not None:
+                self._console.say(message.why)
+                place.ranks.cut_off(message.is_evicted, message.why)
+                if message.is_evicted or self._interrupted_by:
+                    self.spawn(self._end_after_ranks(place, Again(message.at)))
+            case _ if place is not None and not isinstance(message, CutOff):
                 self._handle_in_job(place, message)
 
     async def on_stop(self, reason: Reason) -> None:
         try:
-            if self._gate is not None:  # A node that calls now is looking for the next job.
-                self._gate.answer = self._gate.own_answer
-            if self._place is not None:
-                # The ranks die first, since the founder takes a hang-up to mean that they have.
-                await self._place.ranks.close()
-                await self._place.role.close(is_orderly=self._end is not None)
-            await asyncio.sleep(0)  # A cancelled search closes its trunk.
-            if self._gate is not None:
-                self._gate.end_job()
-                self._gate.answer = self._gate.own_answer
-            self._context.destroy(linger=0)
+            await self._stack.aclose()
         finally:
             self._on_end(self._end or reason)
 
     def _handle_in_job(self, place: _Place, message: Event | Order) -> None:
         match message:
             case Interrupted(number):
-                place.ranks.obey(Signal(signal.SIGKILL if self._was_interrupted else number))
-                self._was_interrupted = True
+                place.ranks.obey(Signal(signal.SIGKILL if self._interrupted_by else number))
+                self._interrupted_by = self._interrupted_by or number
+                if place.delegate.is_cut_off:  # There is nobody to take its leave of.
+                    self.spawn(self._end_after_ranks(place, _stopped(number)))
             case Exited(member, code):
                 place.ranks.forget(member, code)
             case Directory(own_node, addresses):
@@ -114,89 +121,123 @@ class Participant(Actor[Event | Order]):
                 reachable[own_node] = place.own_address
                 message = Directory(own_node, tuple(reachable.items()))
         if isinstance(message, Event):
-            place.role.submit(message)
+            place.delegate.submit(message)
         else:
             place.ranks.obey(message)
 
+    async def _end_after_ranks(self, place: _Place, end: End | Again) -> None:
+        await asyncio.sleep(0)  # What has been posted comes first.
+        await place.ranks.until_none_is_left()
+        self._post(end)
+
     async def _take_part(self) -> None:
-        options, gate = self._options, self._gate
         try:
-            found = None
-            if not options.is_named_as_founder:
-                own_answer = None if gate is None else gate.own_answer
-                search = Search(options.join, self._call, own_answer, self._console.say)
-                found = await search.find(options.join_timeout)
-            place = self._found_job() if found is None else self._join_job(*found)
+            if (found := await self._search()) is None:
+                self._found_job()
+            elif not await self._join_job(*found):
+                self._post(self._again or Again(()))
+                return
+            place = self._place
+            assert place is not None
+            self._is_seated = True
+            self._on_roster(place.ranks.roster)
+            await place.delegate.serve()
         except ActorcommError as error:
-            self._post(End(FAILED if isinstance(error, Disconnected) else REFUSED, (str(error),)))
-        else:
-            await place.role.serve()
+            end = End(FAILED if isinstance(error, Disconnected) else REFUSED, (str(error),))
+            if self._place is None:
+                self._post(end)
+            else:
+                await self._end_after_ranks(self._place, end)
 
-    def _call(self, peer: Address) -> Trunk:
-        return Trunk(self._context, self._keys, peer, self._options.terms.node_timeout)
+    async def _search(self) -> tuple[Address, Invitation] | None:
+        """None if this node is to found the job."""
+        options, gate, known = self._options, self._gate, self._again.at if self._again else ()
+        if known:  # It has been in the job, so it must never found a second one.
+            search = Search([*known, *options.join], self._keys, None, self._console.say)
+            return await search.find(min(options.join_timeout, REJOIN_TIMEOUT_S))
+        if options.is_named_as_founder:
+            return None
+        own_answer = None if gate is None else gate.own_answer
+        search = Search(options.join, self._keys, own_answer, self._console.say)
+        return await search.find(options.join_timeout)
 
-    def _found_job(self) -> _Place:
-        options, gate, job = self._options, self._gate, secrets.token_hex(12)
-        interface = LOOPBACK if gate is None else gate.address.host
-        place = self._take_place(
-            lambda: Founder(options, gate, self._post), job, interface, FOUNDERS_HOST, interface
+    def _found_job(self) -> None:
+        options, interface = (
+            self._options,
+            LOOPBACK if self._gate is None else self._gate.address.host,
         )
-        if gate is not None:
-            gate.answer = Invitation(
-                job, interface, options.ranks_to_start, options.restarts, place.advertised
-            )
-        return place
+        terms = Invitation(
+            secrets.token_hex(12), interface, options.ranks_to_start, options.restarts
+        )
+        place = self._take_place(terms, interface, FOUNDERS_HOST, interface)
+        place.delegate.found(place.gate, place.joining)
 
-    def _join_job(self, trunk: Trunk, invitation: Invitation) -> _Place:
-        options = self._options
+    async def _join_job(self, leader: Address, invitation: Invitation) -> bool:
+        options, say = self._options, self._console.say
         if options.min_ranks not in (None, invitation.min_ranks):
-            self._console.say(f"the founder's --min-ranks counts, which is {invitation.min_ranks}")
+            say(f"the founder's --min-ranks counts, which is {invitation.min_ranks}")
         if options.restarts not in (DEFAULT_RESTARTS, invitation.restarts):
-            self._console.say(f"the founder's --restarts counts, which is {invitation.restarts}")
-        interface = host = local_end(trunk.peer)
-        if is_loopback(host):  # Other hosts must reach this node just as they reach the founder.
-            interface, host = invitation.interface, FOUNDERS_HOST
+            say(f"the founder's --restarts counts, which is {invitation.restarts}")
+        interface = host = local_end(leader)
+        if is_loopback(host):  # Other hosts must reach this node just as they reach that one.
+            interface = invitation.interface
+            host = interface if invitation.founders_host else FOUNDERS_HOST
         place = self._take_place(
-            lambda: Joiner(options, trunk, self._post),
-            invitation.job,
-            interface,
-            host,
-            trunk.peer.host,
+            invitation, interface, host, invitation.founders_host or leader.host
         )
-        if self._gate is not None:
-            self._gate.answer = Redirect(trunk.peer, place.advertised)
-        return place
+        return await place.delegate.join(leader, place.gate, place.joining)
 
-    def _take_place(
-        self,
-        make_role: Callable[[], Founder | Joiner],
-        job: str,
-        interface: str,
-        host: str,
-        founders_host: str,
-    ) -> _Place:
-        options = self._options
+    def _take_place(self, terms: Invitation, interface: str, host: str, founders: str) -> _Place:
+        options, keys = self._options, self._keys
+        gate = self._gate_at(interface)
         listener = listen_for_payloads(interface, options.advertise, options.ports)
         bound = address_of(listener)
         own_host = next((ip for ip in (bound.host, interface) if not is_wildcard(ip)), "")
+        console, advertised = self._console, Address(options.advertise or host, bound.port)
         ranks = Ranks(
             options,
-            job,
-            self._keys,
+            terms.job,
+            keys,
             listener,
             own_host,
             self._start,
-            self._console,
+            console,
             self._post,
             self.spawn,
         )
+        founders_host = _from_here(founders)
+        told = FOUNDERS_HOST if host == FOUNDERS_HOST else founders_host
+        invitation = Invitation(
+            terms.job, interface, terms.min_ranks, terms.restarts, advertised, told
+        )
+        delegate = Delegate(options, keys, gate, invitation, founders_host, self._post)
+        self._stack.push_async_callback(delegate.close)
+        self._stack.push_async_callback(
+            ranks.close
+        )  # First: a closed gate says that they are dead.
         own_address = Address(_from_here(bound.host), bound.port)
-        advertised = Address(options.advertise or host, bound.port)
-        self._place = _Place(make_role(), ranks, _from_here(founders_host), own_address, advertised)
-        self._on_roster(ranks.roster)
+        at_gate = advertised._replace(port=gate.address.port if gate else 0)
         joining = Joining(options.ranks, advertised, options.terms, options.first_rank)
-        self._place.role.submit(joining)
+        self._place = _Place(delegate, ranks, founders_host, own_address, at_gate, joining)
         return self._place
+
+    def _gate_at(self, interface: str) -> Gate | None:
+        """Any node of a job may come to lead it, so each needs a gate that the others can reach."""
+        options, gate = self._options, self._gate
+        if gate is not None and (gate.address.host == interface or is_wildcard(gate.address.host)):
+            return gate
+        if gate is None and not options.join:
+            return None
+        listener = listen_for_payloads(interface, options.advertise, options.ports)
+        own = Gate(self._keys, listener, options.line_timeout, self._console.say)
+        self._stack.callback(own.close)
+        if gate is not None:
+            gate.answer = Redirect(own.address)
+        return own
+
+
+def _stopped(number: int) -> End:
+    return End(128 + number, (f"this node was stopped by {name_signal(number)}",))
 
 
 def _from_here(interface: str) -> str:

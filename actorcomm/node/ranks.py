@@ -58,6 +58,9 @@ class Ranks:
         self._members: dict[bytes, Member] = {}
         self._watches: dict[Member, asyncio.Task[object]] = {}
         self._stopped_by: int | None = None
+        self._cut_off: messages.CutOff | None = None
+        self._doomed: set[Member] = set()  # They were running when the node was cut off.
+        self._changed = asyncio.Event()
         self.roster = Roster(self._send, report)
         spawn(self._listen())
 
@@ -89,6 +92,22 @@ class Ranks:
         self._processes.pop(member, None)
         self._stop_watching(member)
         self._hang_up(member)
+        self._doomed.discard(member)
+        self._changed.set()
+
+    def cut_off(self, is_evicted: bool, why: str) -> None:
+        """Their operations raise. Those that have not ended after the grace are killed."""
+        self._cut_off, self._doomed = messages.CutOff(is_evicted, why), set(self._processes)
+        for member in self._processes:
+            self._send(member, self._cut_off)
+        for caller, _ in self._unanswered.values():
+            self._switchboard.send(caller, messages.Rejected(why))
+        self._run(self._kill_after_grace(list(self._processes.values())))
+
+    async def until_none_is_left(self) -> None:
+        while self._processes:
+            self._changed.clear()
+            await self._changed.wait()
 
     async def close(self) -> None:
         self._signal_all(signal.SIGKILL)
@@ -109,6 +128,8 @@ class Ranks:
         self.roster.note_message(member, message)
         if isinstance(message, messages.Leave):
             self._stop_watching(member)
+            if member in self._doomed:  # No view change will answer it.
+                self._send(member, messages.Farewell())
         if isinstance(message, messages.Finding):
             self.roster.settle(message)
         else:
@@ -123,10 +144,12 @@ class Ranks:
             objection = "it runs another version of actorcomm; install the node's"
         elif hello.job != self._id:
             objection = "it belongs to another job, whose node has ended"
+        elif self._cut_off is not None and hello.member in self._doomed:
+            objection = self._cut_off.why
         else:
             call = next(self._call_numbers)
             self._unanswered[call] = caller, hello
-            self._report(events.Calling(call, hello.member, hello.terms))
+            self._report(events.Calling(call, hello.member, hello.terms, hello.failure_timeout))
             return
         self._switchboard.send(caller, messages.Rejected(objection))
 
@@ -164,7 +187,7 @@ class Ranks:
         """A signal that reaches all nodes comes from the founder too, and must count once."""
         if self._stopped_by is None:
             self._stopped_by = number
-            self._run(self._kill_after_grace())
+            self._run(self._kill_after_grace(list(self._processes.values())))
         elif number != signal.SIGKILL:
             return
         self._signal_all(number)
@@ -185,9 +208,10 @@ class Ranks:
         await liveness.until_silent(context, self._keys, hello.liveness_port, timeout)
         self._report(events.Silent(hello.member, timeout))
 
-    async def _kill_after_grace(self) -> None:
+    async def _kill_after_grace(self, processes: list[Process]) -> None:
         await asyncio.sleep(self._options.grace)
-        self._signal_all(signal.SIGKILL)
+        for process in processes:
+            process.signal_group(signal.SIGKILL)
 
 
 async def _hold_back(replacement: Process) -> None:

@@ -47,7 +47,7 @@ def run_file(path: str) -> int:
 def _for_ranks(setup: Setup, group: RanksSpec, tree: Tree) -> NodeOptions:
     options, folder = setup.options, str(tree.folder)
     peers = tuple(map(str, (setup.address_from_here, *options.join)))
-    lodging = Lodging(rank_to_json(tree.rank), folder, peers, options.terms.node_timeout)
+    lodging = Lodging(rank_to_json(tree.rank), folder, peers, options.line_timeout)
     return dataclasses.replace(
         options,
         folder=folder,

@@ -7,7 +7,7 @@ the next epoch is decided once, by a vote or by an outside arbiter.
 from collections.abc import Collection
 from typing import NamedTuple
 
-from actorcomm.protocol.events import Event
+from actorcomm.protocol.events import Event, Joining
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Message
 
@@ -97,6 +97,15 @@ class Handover(Message, frozen=True):
 
 
 Word = Submit | Append | Ack | Prepare | Promise | Propose | Decided | Handover
+
+
+class Application(Message, frozen=True):
+    """A node asks the first of a job's nodes to let it in."""
+
+    job: str
+    token: str
+    address: Address
+    joining: Joining
 
 
 class Envelope(Message, frozen=True):

@@ -37,6 +37,12 @@ class Knock(Message, frozen=True):
     version: int
 
 
+class Visit(Message, frozen=True):
+    """All that follows is for the node's job."""
+
+    version: int
+
+
 class Refusal(Message, frozen=True):
     reason: str
 
@@ -48,18 +54,19 @@ class Searching(Message, frozen=True):
 
 
 class Redirect(Message, frozen=True):
-    founder: Address  # as the answering node reached it
+    leader: Address  # as the answering node reaches it
     payloads: Address | None = None  # the answering node's, for `actorcomm doctor`
 
 
 class Invitation(Message, frozen=True):
-    """This node is the founder."""
+    """This node leads the job, and lets others in."""
 
     job: str
     interface: str  # the address that it is bound to
     min_ranks: int
     restarts: int
     payloads: Address | None = None  # likewise
+    founders_host: str = FOUNDERS_HOST  # if that is not this node's own
 
 
 Answer = Refusal | Searching | Redirect | Invitation

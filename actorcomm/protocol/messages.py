@@ -201,6 +201,13 @@ class NoHolder(Message, frozen=True):
     """Every member is lost, so nobody can admit this newcomer."""
 
 
+class CutOff(Message, frozen=True):
+    """The rank's node has no quorum, or the job has gone on without it."""
+
+    is_evicted: bool
+    why: str
+
+
 class Farewell(Message, frozen=True):
     """The others have stopped reading this rank's buffers."""
 
@@ -208,5 +215,5 @@ class Farewell(Message, frozen=True):
 ToNode = (
     Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
 ) | Finding
-News = Halt | Install | Waiting | Drain | NoHolder | Note
+News = Halt | Install | Waiting | Drain | CutOff | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | Probe | News

@@ -121,10 +121,9 @@ class Replica:
             self._applicants[token] = address, joining
         return objection
 
-    def refused(self, seat: Seat) -> None:
-        """Nothing takes a connection at its gate."""
-        if seat in self.epoch.seats:
-            self._watch.gone.add(seat.node)
+    def refused(self, token: str) -> None:
+        """Its gate is closed, or is another's by now."""
+        self._watch.gone.update(seat.node for seat in self._others() if seat.token == token)
 
     def hear(self, envelope: Envelope) -> None:
         number, sender, word = envelope.epoch, envelope.sender, envelope.word

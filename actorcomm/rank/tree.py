@@ -21,7 +21,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.compression.actor import Compressor
-from actorcomm.errors import Disconnected, StartFailed, describe_reason
+from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed, describe_reason
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
 from actorcomm.rank.outreach import Outreach
@@ -204,6 +204,7 @@ class RankTree:
         closed = Disconnected(
             f"this rank has left the job{why}. Operations need an open connect()."
         )
+        closed = self._cause if isinstance(self._cause, NoQuorum | Evicted) else closed
         engine.post.close(closed)
         await worker.run(engine.close, closed)
 

@@ -4,12 +4,10 @@ import asyncio
 import signal
 
 import pytest
-import zmq.asyncio
 
 import actorcomm as ac
 from actorcomm.cluster import exchange, mesh
 from actorcomm.cluster.search import Search
-from actorcomm.cluster.trunk import Trunk
 from tests.cluster.nodes import KEYS, SECRET, death, do, until
 
 
@@ -120,9 +118,7 @@ async def test_a_malformed_name_is_refused(site, name):
 
 async def test_a_node_without_a_job_refuses_one_that_joins_and_serves_on(site):
     a, b = await site.pair()
-    context = site.enter_context(zmq.asyncio.Context())
-    search = Search([b.address], lambda peer: Trunk(context, KEYS, peer, 60), None, print)
+    search = Search([b.address], KEYS, None, print)
     with pytest.raises(ac.InvalidArgument, match="it runs no job"):
         await search.find(60)
-    b.gate.end_job()
     assert (await death(a.ref("x@b").call(do("crash"))))[1]

@@ -1,22 +1,21 @@
-"""Gates, trunks and the search for a founder, in one process."""
+"""Gates, trunks and the search for a job, in one process."""
 
 import asyncio
 import contextlib
+import os
 import socket
 from pathlib import Path
 
 import pytest
-import zmq.asyncio
 
 import actorcomm as ac
-from actorcomm.cluster import search, wire
+from actorcomm.cluster import search
 from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.listeners import listen_for_nodes
 from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.trunk import Broken, Trunk
-from actorcomm.protocol.actions import Say
-from actorcomm.protocol.events import Interrupted, Lost
+from actorcomm.cluster.trunks import Trunks
+from actorcomm.protocol.epochs import Envelope, Epoch, Handover, Seat
 from actorcomm.protocol.joining import Address, Invitation, Redirect
 
 KEYS = Keys("the right secret")
@@ -29,26 +28,24 @@ class Site(contextlib.AsyncExitStack):
         super().__init__()
         self.said, self.events = [], asyncio.Queue()
 
-    def context(self):
-        context = zmq.asyncio.Context()
-        self.callback(context.destroy, linger=0)
-        return context
-
     def gate(self, answer=None, host="127.0.0.1"):
         listener = listen_for_nodes(Address(host, 0), None, print)
         gate = Gate(KEYS, listener, 60, self.said.append)
         gate.answer = answer or gate.own_answer
-        gate.on_event = lambda *heard: self.events.put_nowait(heard)
         self.callback(gate.close)
         return gate
 
-    def call(self, peer, keys=KEYS):
-        return self.enter_context(contextlib.closing(Trunk(self.context(), keys, peer, 60)))
-
     async def find(self, *addresses, own=None, keys=KEYS, timeout=60):
-        finder = Search(addresses, lambda peer: self.call(peer, keys), own, self.said.append)
-        found = await finder.find(timeout)
-        return found and (found[0].peer, found[1])
+        return await Search(addresses, keys, own, self.said.append).find(timeout)
+
+    def trunks(self, gate, refusal=None):
+        def hear(message):
+            self.events.put_nowait(message)
+            return refusal
+
+        trunks = Trunks(KEYS, gate, 60, hear, lambda *why: self.events.put_nowait(why))
+        self.push_async_callback(trunks.close)
+        return trunks
 
     def nobody(self):
         held = self.enter_context(socket.socket())
@@ -114,19 +111,24 @@ async def test_another_version_is_refused(site, monkeypatch):
         await site.find(site.gate(INVITATION).address)
 
 
-async def test_a_message_that_is_lost_ends_the_trunk_for_both_ends_and_no_other(site):
-    gate = site.gate()
-    breaking, other = site.call(gate.address), site.call(gate.address)
-    callers = []
-    for number, trunk in enumerate((breaking, other)):
-        trunk.send(Interrupted(number))
-        callers.append((await site.events.get())[0])
-    gate.send(callers[0], Say("x" * wire.MAX_MESSAGE_BYTES))
-    gate.send(callers[0], Say("after the gap"))
-    with pytest.raises(Broken):
-        await breaking.receive(Say)
-    breaking.send(Interrupted(2))
-    assert await site.events.get() == (callers[0], Lost())
-    gate.send(callers[1], Say("still here"))
-    assert await other.receive(Say) == Say("still here")
-    assert site.events.empty()
+def envelope(nbytes):
+    seat = Seat(0, "token", Address("host", 1))
+    return Envelope(1, seat, "to", Handover(Epoch(1, (seat,), 1), os.urandom(nbytes)))
+
+
+async def test_messages_arrive_in_order_however_many_frames_they_take(site):
+    own, other = site.gate(), site.gate()
+    site.trunks(other)
+    trunks, sent = site.trunks(own), [envelope(nbytes) for nbytes in (1, 3 << 20, 0)]
+    for message in sent:
+        trunks.send("peer", other.address._replace(host="localhost"), message)
+    assert [await site.events.get() for _ in sent] == sent
+
+
+async def test_a_closed_port_and_a_refusal_are_both_reported(site):
+    trunks, strict = site.trunks(site.gate()), site.gate()
+    trunks.send("nobody", site.nobody(), envelope(1))
+    assert await site.events.get() == ("nobody", None)
+    site.trunks(strict, "not here")
+    trunks.send("strict", strict.address, message := envelope(1))
+    assert [await site.events.get() for _ in range(2)] == [message, ("strict", "not here")]

@@ -1,17 +1,18 @@
 """Jobs of several nodes: what happens to ranks, and to nodes, once they run."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
 
 import psutil
-import pytest
 
+import actorcomm as ac
 from tests.jobs import await_mark, die, mark, sync_until_size, until
 from tests.node.test_cleanup import is_gone
 
-QUICK = ["--node-timeout", 3]
+QUICK = ["--node-timeout", 2]
 
 
 def describes_itself(comm):
@@ -75,25 +76,98 @@ def test_a_rank_on_another_node_is_named_in_a_stall_and_removed_at_op_timeout(jo
 
 
 def test_the_job_goes_on_without_nodes_that_are_killed_frozen_or_told_to_stop(jobs):
-    job, ranks = start(jobs, [1, 1, 1, 1], flags=QUICK)
+    job, ranks = start(jobs, [1, 1, 1, 1, 0], flags=QUICK)
     numbers = (signal.SIGKILL, signal.SIGSTOP, signal.SIGINT)
-    for node, number in zip(job.nodes[1:], numbers, strict=True):
+    for node, number in zip(job.nodes[1:], numbers, strict=False):
         node.send_signal(number)
-    assert job.exit_codes() == [0, -9, -9, 130], job.output
+    assert job.node.exit_code() == 0, job.output
+    job.nodes[2].send_signal(signal.SIGCONT)
+    assert job.exit_codes() == [0, -9, 1, 130, 0], job.output
     assert job.returned() == {0: (0,)}
     assert "this node was stopped by SIGINT, and has left the job" in job.nodes[3].output
     assert "rank 2 was lost with node 2" in job.node.output
     until(lambda: all(map(is_gone, ranks)), "the ranks to end")
 
 
-def test_a_node_that_is_cut_off_ends_its_ranks_before_the_job_goes_on(jobs, network):
-    hosts = network(2)
-    job, ranks = start(jobs, [1, 1], hosts=hosts, flags=QUICK)
-    hosts[1].unplug()
-    job.node.await_output("node 1 at 10.77.0.2 is lost")
-    assert is_gone(ranks[1])
-    assert (job.exit_codes(), job.returned()) == ([0, 1], {0: (0,)})
-    assert "lost the founder at 10.77.0.1" in job.nodes[1].output
+def counts_until_told(comm):
+    """Each step adds one to the state, through whatever happens, and notes who took part."""
+    state = {"step": 0, "sizes": []}
+    try:
+        while not (state := comm.sync(state).wait()).get("done"):
+            with contextlib.suppress(ac.MembershipChanged):
+                ones, done = comm.all_reduce([1, os.path.exists("stop")]).wait()
+                sizes = state["sizes"] + [ones] * (state["sizes"][-1:] != [ones])
+                state = {"step": state["step"] + 1, "sizes": sizes, "done": done}
+                mark(f"sizes {sizes}")
+                time.sleep(0.01)
+    except (ac.NoQuorum, ac.Evicted) as error:
+        mark(f"{type(error).__name__} {comm.rank}")
+        raise
+    return state
+
+
+def test_the_job_outlives_one_leader_after_another(jobs):
+    job = jobs.start(counts_until_told, [1, 1, 1, 1])
+    await_mark(job.folder / "sizes [4]")
+    job.nodes[0].kill()
+    await_mark(job.folder / "sizes [4, 3]")
+    job.nodes[1].terminate()
+    await_mark(job.folder / "sizes [4, 3, 2]")
+    mark(job.folder / "stop")
+    assert job.exit_codes() == [-9, 143, 0, 0], job.output
+    assert job.returned()[2] == job.returned()[3]
+
+
+def test_two_nodes_do_not_outlive_the_first(jobs):
+    job = jobs.start(counts_until_told, [1, 1])
+    await_mark(job.folder / "sizes [2]")
+    job.node.kill()
+    assert job.exit_codes() == [-9, 1], job.output
+    assert (job.folder / "NoQuorum 1").exists()
+    assert "A node with -n 0 adds a vote" in job.nodes[1].output
+
+
+def test_a_frozen_node_learns_that_it_is_evicted_and_joins_again(jobs):
+    job = jobs.start(counts_until_told, [1, 1, 1], failure_timeout=1.5)
+    await_mark(job.folder / "sizes [3]")
+    job.node.send_signal(signal.SIGSTOP)
+    await_mark(job.folder / "sizes [3, 2]")
+    job.node.send_signal(signal.SIGCONT)
+    await_mark(job.folder / "sizes [3, 2, 3]")
+    mark(job.folder / "stop")
+    assert job.exit_codes() == [0, 0, 0], job.output
+    assert (job.folder / "Evicted 0").exists()
+    assert [*job.returned().values()] == [job.returned()[3]] * 3
+
+
+def test_only_one_side_of_a_partition_goes_on_and_the_other_comes_back(jobs, network):
+    hosts = network(3)
+    job = jobs.start(counts_until_told, [1, 1, 1], hosts=hosts, failure_timeout=1.5)
+    await_mark(job.folder / "sizes [3]")
+    hosts[0].unplug()
+    await_mark(job.folder / "sizes [3, 2]")
+    await_mark(job.folder / "NoQuorum 0")
+    hosts[0].plug()
+    await_mark(job.folder / "sizes [3, 2, 3]")
+    mark(job.folder / "stop")
+    assert job.exit_codes() == [0, 0, 0], job.output
+    assert not (job.folder / "sizes [3, 1]").exists()
+    assert [*job.returned().values()] == [job.returned()[3]] * 3
+
+
+def test_a_job_that_is_suspended_as_a_whole_evicts_nobody(jobs):
+    job = jobs.start(counts_until_told, [2, 1], failure_timeout=1.5)
+    await_mark(job.folder / "sizes [3]")
+    nodes = [psutil.Process(node.pid) for node in job.nodes]
+    everything = [*nodes, *(child for node in nodes for child in node.children())]
+    for process in everything:
+        process.suspend()
+    time.sleep(3)
+    for process in everything:
+        process.resume()
+    time.sleep(1)
+    mark(job.folder / "stop")
+    assert [state["sizes"] for state in job.results().values()] == [[3]] * 3
 
 
 def sleeps():
@@ -101,20 +175,12 @@ def sleeps():
     time.sleep(200)
 
 
-@pytest.mark.parametrize(
-    ("number", "codes", "text"),
-    [
-        (signal.SIGTERM, [143, 143], "the job was stopped by SIGTERM"),
-        (signal.SIGKILL, [-9, 1], "This node has ended its ranks"),
-    ],
-    ids=["SIGTERM", "SIGKILL"],
-)
-def test_the_job_ends_with_its_founder(jobs, number, codes, text):
+def test_a_job_ends_with_the_last_node_that_has_ranks(jobs):
     job = jobs.start(sleeps, [0, 1])
     rank = psutil.Process(int(await_mark(job.folder / "running 0")))
-    job.node.send_signal(number)
-    assert job.exit_codes() == codes
-    assert text in job.nodes[1].output
+    job.nodes[1].terminate()
+    assert job.exit_codes() == [143, 143]
+    assert "the job was stopped by SIGTERM" in job.node.output
     until(lambda: is_gone(rank), "the rank to end")
 
 

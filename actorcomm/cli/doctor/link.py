@@ -1,29 +1,26 @@
 """The check of the links to a node. It only inquires, which the node's job never hears of."""
 
 import asyncio
-import contextlib
 import socket
 import statistics
 import time
 from collections.abc import Generator, Iterator
 
-import zmq.asyncio
-
 from actorcomm.cli.doctor.findings import Finding
 from actorcomm.cli.doctor.isolation import isolate
 from actorcomm.cluster.addresses import is_ip, resolve
-from actorcomm.cluster.search import ANSWER_TIMEOUT_S
+from actorcomm.cluster.line import Rejected
+from actorcomm.cluster.search import ANSWER_TIMEOUT_S, calling, inquire
 from actorcomm.cluster.secret import SECRET_REMEDY, Keys, find_secret
-from actorcomm.cluster.trunk import CONNECT_TIMEOUT_S, Broken, HandshakeFailed, Trunk
+from actorcomm.cluster.trunk import CONNECT_TIMEOUT_S
+from actorcomm.errors import Disconnected
 from actorcomm.node.handshake import Refused, read_greeting
 from actorcomm.node.stream import Stream
 from actorcomm.protocol.joining import (
     FOUNDERS_HOST,
     Address,
     Answer,
-    Inquiry,
     Invitation,
-    NodeTerms,
     Redirect,
     Refusal,
 )
@@ -69,11 +66,11 @@ def _check_control(peer: Address) -> Generator[Finding, None, Address | None]:
     """Returns where the node takes payloads, if it says."""
     try:
         answer, seconds = asyncio.run(_inquire(peer))
-    except HandshakeFailed:
+    except Rejected:
         text = "it has another secret, or is no actorcomm node"
         yield Finding("problem", "node", text, SECRET_REMEDY)
         return None
-    except (Broken, TimeoutError) as error:
+    except (Disconnected, TimeoutError) as error:
         text = str(error) or f"it did not answer in {ANSWER_TIMEOUT_S:g} s"
         yield Finding("problem", "node", text, "see that it is an actorcomm node, and not frozen")
         return None
@@ -86,8 +83,8 @@ def _check_control(peer: Address) -> Generator[Finding, None, Address | None]:
     text = f"{median * 1e3:.2f} ms, the median of {len(seconds)} inquiries"
     yield Finding("ok", "round trip", text, facts={"seconds": median})
     if isinstance(answer, Redirect):
-        text = f"it is not the founder, which it reaches at {answer.founder}"
-        yield Finding("note", "node", text, "check the founder too, since every node needs it")
+        text = f"it does not lead its job, whose leader it reaches at {answer.leader}"
+        yield Finding("note", "node", text, "check that node too, since a new one must reach it")
     if not isinstance(answer, Invitation | Redirect) or answer.payloads is None:
         text = "the node names none, as it has not found its job yet"
         yield Finding("note", "payload port", text, "check again once it has")
@@ -98,16 +95,11 @@ def _check_control(peer: Address) -> Generator[Finding, None, Address | None]:
 
 async def _inquire(peer: Address) -> tuple[Answer, list[float]]:
     """The answer, and the time of each inquiry after the first, which also has to connect."""
-    keys, seconds = Keys(find_secret()), []
-    with (
-        zmq.asyncio.Context() as context,
-        contextlib.closing(Trunk(context, keys, peer, NodeTerms().node_timeout)) as trunk,
-    ):
+    seconds = []
+    with calling(Keys(find_secret()), peer) as line:
         for _ in range(1 + ROUND_TRIPS):
             began = time.perf_counter()
-            trunk.send(Inquiry(PROTOCOL_VERSION))
-            async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                answer: Answer = await trunk.receive(Answer)
+            answer = await inquire(line)
             seconds.append(time.perf_counter() - began)
             if isinstance(answer, Refusal):  # The node logs each one.
                 break

@@ -1,0 +1,170 @@
+"""Speaks for this node in its job: it gives the replica its clock and its connections."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from actorcomm.cluster.gate import NO_JOB, Gate
+from actorcomm.cluster.secret import Keys
+from actorcomm.cluster.trunks import Trunks
+from actorcomm.errors import Disconnected, InvalidArgument
+from actorcomm.node.options import NodeOptions
+from actorcomm.protocol.actions import Say
+from actorcomm.protocol.coordinator import Coordinator
+from actorcomm.protocol.epochs import Application, Envelope, Handover, Seat
+from actorcomm.protocol.events import Event, GaveUp, Joining
+from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
+from actorcomm.protocol.orders import Order
+from actorcomm.protocol.replica import Fate, Post, Replica
+
+TICK_S = 0.05
+LONGEST_TICK_S = 0.2  # Beyond that, this node was not running, and its peers' silence says nothing.
+APPLICATION_PAUSE_S = 0.25
+APPLICATION_TIMEOUT_S = 30.0
+_SPONSOR = "sponsor"
+
+
+@dataclass(frozen=True, slots=True)
+class CutOff:
+    """This node's ranks can take no further part. Once evicted, it can join again `at` these."""
+
+    is_evicted: bool
+    why: str
+    at: tuple[Address, ...] = ()
+
+
+class Delegate:
+    """`invitation` is what this node's gate says while it leads. Without a gate, it is alone."""
+
+    def __init__(
+        self,
+        options: NodeOptions,
+        keys: Keys,
+        gate: Gate | None,
+        invitation: Invitation,
+        founders_host: str,
+        obey: Callable[[Order | CutOff], None],
+    ) -> None:
+        self._options, self._gate, self._invitation = options, gate, invitation
+        self._founders_host, self._obey = founders_host, obey
+        self._token, self._loop = secrets.token_hex(12), asyncio.get_running_loop()
+        self._replica: Replica | None = None
+        self._fate: Fate = "member"
+        self._stirred, self._refusal = asyncio.Event(), ""
+        self._trunks: Trunks | None = None
+        if gate is not None:
+            self._trunks = Trunks(keys, gate, options.line_timeout, self._hear, self._refused)
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._fate in ("no quorum", "evicted")
+
+    def found(self, address: Address, joining: Joining) -> None:
+        options = self._options
+        coordinator = Coordinator(options.terms, options.ranks_to_start, options.restarts)
+        self._replica = Replica.found(self._token, address, joining, coordinator)
+
+    async def join(self, sponsor: Address, address: Address, joining: Joining) -> bool:
+        """False if that node no longer leads, or is gone. Raises if the job refuses this one."""
+        assert self._trunks is not None
+        application = Application(self._invitation.job, self._token, address, joining)
+        deadline = self._loop.time() + APPLICATION_TIMEOUT_S
+        while self._replica is None and not self._refusal and self._loop.time() < deadline:
+            self._trunks.send(_SPONSOR, sponsor, application)
+            await self._rest(APPLICATION_PAUSE_S)
+        if self._replica is None and self._refusal not in ("", NO_JOB.reason):
+            raise InvalidArgument(f"the node at {sponsor} refused this one: {self._refusal}")
+        return self._replica is not None
+
+    def submit(self, event: Event) -> None:
+        if self._replica is not None:
+            self._replica.submit(event)
+            self._stirred.set()
+
+    async def serve(self) -> None:
+        replica, join_timeout = self._replica, self._options.join_timeout
+        assert replica is not None
+        began = ticked = had_quorum = self._loop.time()
+        while replica.fate not in ("evicted", "ended"):
+            now = self._loop.time()
+            if now - ticked >= TICK_S / 2:
+                replica.tick(min(now - ticked, LONGEST_TICK_S))
+                ticked = now
+            is_gathering = replica.leads and replica.coordinator.job is None
+            if is_gathering and now - began >= join_timeout:
+                replica.submit(GaveUp(join_timeout))
+                began = now
+            self._act(replica)
+            had_quorum = now if replica.fate == "member" else had_quorum
+            if replica.fate == "no quorum" and (
+                replica.is_hopeless or now - had_quorum > join_timeout
+            ):
+                raise Disconnected(self._why_no_quorum(replica))
+            await self._rest(TICK_S if is_gathering or len(replica.epoch.seats) > 1 else None)
+        self._act(replica)
+
+    async def close(self) -> None:
+        if self._trunks is not None:
+            await self._trunks.close()
+
+    async def _rest(self, seconds: float | None) -> None:
+        timer = None if seconds is None else self._loop.call_later(seconds, self._stirred.set)
+        await self._stirred.wait()
+        self._stirred.clear()
+        if timer is not None:
+            timer.cancel()
+
+    def _act(self, replica: Replica) -> None:
+        for effect in replica.take_effects():
+            if isinstance(effect, Post):
+                assert self._trunks is not None
+                self._trunks.send(effect.to.token, self._reach(effect.to), effect.envelope)
+            elif isinstance(effect, Order):
+                self._obey(effect)
+        if self._gate is not None and replica.epoch.seats:
+            redirect = Redirect(self._reach(replica.epoch.seats[0]), self._invitation.payloads)
+            self._gate.answer = self._invitation if replica.leads else redirect
+        before, self._fate = self._fate, replica.fate
+        if replica.fate == "no quorum" != before:
+            self._obey(CutOff(False, self._why_no_quorum(replica)))
+        elif replica.fate == "evicted" != before:
+            why = f"the job has gone on without node {replica.seat.node}, which it could not reach"
+            self._obey(CutOff(True, why, tuple(map(self._reach, replica.epoch.seats))))
+        elif replica.fate == "member" != before:
+            self._obey(Say("this node has a quorum again"))
+
+    def _why_no_quorum(self, replica: Replica) -> str:
+        count, first = len(replica.epoch.seats), replica.epoch.seats[0].node
+        return (
+            f"node {replica.seat.node} cannot reach a quorum of the job's {count} nodes, which is "
+            f"more than half, or half with node {first}. A node with -n 0 adds a vote."
+        )
+
+    def _reach(self, seat: Seat) -> Address:
+        host, port = seat.address
+        return Address(self._founders_host if host == FOUNDERS_HOST else host, port)
+
+    def _hear(self, message: Envelope | Application) -> str | None:
+        self._stirred.set()
+        replica = self._replica
+        if isinstance(message, Application):
+            if replica is None or not replica.leads or message.job != self._invitation.job:
+                return NO_JOB.reason
+            if objection := replica.admit(message.token, message.address, message.joining):
+                self._obey(Say(f"turned away a node: {objection}"))
+            return objection
+        if message.to != self._token:  # It is for an earlier life of this node.
+            return NO_JOB.reason
+        if replica is not None:
+            replica.hear(message)
+        elif isinstance(message.word, Handover):
+            self._replica = Replica.join(self._token, message.word)
+        return None
+
+    def _refused(self, key: str, reason: str | None) -> None:
+        self._stirred.set()
+        if key == _SPONSOR:
+            self._refusal = reason or NO_JOB.reason
+        elif self._replica is not None:
+            self._replica.refused(key)
