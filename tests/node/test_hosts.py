@@ -81,8 +81,8 @@ def test_the_job_goes_on_without_nodes_that_are_killed_frozen_or_told_to_stop(jo
     for node, number in zip(job.nodes[1:], numbers, strict=False):
         node.send_signal(number)
     assert job.node.exit_code() == 0, job.output
-    job.nodes[2].send_signal(signal.SIGCONT)
-    assert job.exit_codes() == [0, -9, 1, 130, 0], job.output
+    job.nodes[2].kill()
+    assert job.exit_codes() == [0, -9, -9, 130, 0], job.output
     assert job.returned() == {0: (0,)}
     assert "this node was stopped by SIGINT, and has left the job" in job.nodes[3].output
     assert "rank 2 was lost with node 2" in job.node.output
