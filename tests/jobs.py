@@ -214,7 +214,7 @@ class Launcher:
             job.add_node(ranks, *flags)
             return job
         [(count, host), *others] = zip(ranks, hosts or [None] * len(ranks), strict=True)
-        job.address = f"{host.address if host else '127.0.0.1'}:{self._reserve_port()}"
+        job.address = f"{host.address if host else '127.0.0.1'}:{self.reserve_port()}"
         job.add_node(count, "--listen", job.address, "--min-ranks", sum(ranks), *flags, host=host)
         for count, host in others:
             job.join(count, *flags, host=host)
@@ -223,7 +223,7 @@ class Launcher:
     def run(self, function, ranks, *arguments, **options):
         return self.start(function, ranks, *arguments, **options).results()
 
-    def _reserve_port(self):
+    def reserve_port(self):
         """The kernel gives it to nobody else, but a node can still listen there."""
         self._reserved.append(reserved := socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -45,7 +45,10 @@ async def inquire(line: Line) -> Answer:
 
 
 class Search:
-    """Calls the addresses in turn, again and again. `own_answer` is what this node's gate says."""
+    """Calls the addresses in turn, again and again. `own_answer` is what this node's gate says.
+
+    Even a node that `founds` the job asks the others first, in case they have one already.
+    """
 
     def __init__(
         self,
@@ -53,14 +56,17 @@ class Search:
         keys: Keys,
         own_answer: Searching | None,
         say: Callable[[str], None],
+        founds: bool = False,
     ) -> None:
         self._addresses, self._keys, self._own_answer, self._say = addresses, keys, own_answer, say
         self._troubles = dict.fromkeys(addresses, "it did not answer")
         self._said: set[str] = set()
         self._jobless: set[Address] = set()
+        self._founds = founds
+        self._is_alive = False  # A node has named a leader, perhaps one that is being replaced.
 
     async def find(self, timeout: float) -> tuple[Address, Invitation] | None:
-        """The node that leads the job, or None if the first address is this node's own."""
+        """The node that leads the job, or None if there is none and the first address is ours."""
         whom = " or ".join(map(str, self._addresses))
         notice = f"waiting up to {timeout:g} s for a node that has --listen at {whom}"
         reminder = asyncio.get_running_loop().call_later(FIRST_NOTICE_S, self._say, notice)
@@ -78,19 +84,24 @@ class Search:
 
     async def _keep_calling(self) -> tuple[Address, Invitation] | None:
         pause = SHORTEST_PAUSE_S
-        while True:
-            for address in self._addresses:
-                for ip in await self._look_up(address):
-                    found = await self._ask(address, Address(ip, address.port))
-                    if isinstance(found, Address):
-                        found = await self._ask(address, found, is_redirected=True)
-                    if isinstance(found, Searching):
-                        if found == self._own_answer and address == self._addresses[0]:
-                            return None
-                    elif found is not None and not isinstance(found, Address):
-                        return found
+        while (found := await self._call_each()) is None and (self._is_alive or not self._founds):
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, LONGEST_PAUSE_S)
+        return found
+
+    async def _call_each(self) -> tuple[Address, Invitation] | None:
+        self._is_alive = False
+        for address in self._addresses:
+            for ip in await self._look_up(address):
+                found = await self._ask(address, Address(ip, address.port))
+                if isinstance(found, Address):
+                    self._is_alive = True
+                    found = await self._ask(address, found, is_redirected=True)
+                if isinstance(found, Searching):
+                    self._founds |= found == self._own_answer and address == self._addresses[0]
+                elif found is not None and not isinstance(found, Address):
+                    return found
+        return None
 
     async def _ask(
         self, listed: Address, peer: Address, is_redirected: bool = False
@@ -113,7 +124,9 @@ class Search:
                 # A node that reaches the leader through loopback is on the same host.
                 is_here = is_loopback(leader.host) or is_wildcard(leader.host)
                 return leader._replace(host=peer.host) if is_here else leader
-            case Refusal(NO_JOB.reason) if self._jobless | {listed} != set(self._addresses):
+            case Refusal(NO_JOB.reason) if self._founds or {*self._addresses} - self._jobless - {
+                listed
+            }:
                 self._jobless.add(listed)  # It may be listed for its actors.
                 self._note(listed, NO_JOB.reason, aloud=False)
                 return None

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from actorcomm.cluster.gate import NO_JOB, Gate
 from actorcomm.cluster.secret import Keys
@@ -15,6 +14,7 @@ from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.epochs import Application, Envelope, Handover, Seat
 from actorcomm.protocol.events import Event, GaveUp, Joining
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
+from actorcomm.protocol.messages import CutOff
 from actorcomm.protocol.orders import Order
 from actorcomm.protocol.replica import Fate, Post, Replica
 
@@ -22,16 +22,8 @@ TICK_S = 0.05
 LONGEST_TICK_S = 0.2  # Beyond that, this node was not running, and its peers' silence says nothing.
 APPLICATION_PAUSE_S = 0.25
 APPLICATION_TIMEOUT_S = 30.0
+MAX_KNOWN = 8  # peers that the node asks first when it looks for the job again
 _SPONSOR = "sponsor"
-
-
-@dataclass(frozen=True, slots=True)
-class CutOff:
-    """This node's ranks can take no further part. Once evicted, it can join again `at` these."""
-
-    is_evicted: bool
-    why: str
-    at: tuple[Address, ...] = ()
 
 
 class Delegate:
@@ -44,10 +36,12 @@ class Delegate:
         gate: Gate | None,
         invitation: Invitation,
         founders_host: str,
+        peers: list[Address],
         obey: Callable[[Order | CutOff], None],
     ) -> None:
         self._options, self._gate, self._invitation = options, gate, invitation
-        self._founders_host, self._obey = founders_host, obey
+        self._founders_host, self._peers, self._obey = founders_host, peers, obey
+        self._epoch = -1
         self._token, self._loop = secrets.token_hex(12), asyncio.get_running_loop()
         self._replica: Replica | None = None
         self._fate: Fate = "member"
@@ -122,15 +116,19 @@ class Delegate:
                 self._trunks.send(effect.to.token, self._reach(effect.to), effect.envelope)
             elif isinstance(effect, Order):
                 self._obey(effect)
-        if self._gate is not None and replica.epoch.seats:
-            redirect = Redirect(self._reach(replica.epoch.seats[0]), self._invitation.payloads)
+        if self._gate is not None and self._epoch != replica.epoch.number:
+            self._epoch, seats = replica.epoch.number, replica.epoch.seats
+            self._peers[:] = [self._reach(seat) for seat in seats if seat != replica.seat][
+                :MAX_KNOWN
+            ]
+            redirect = Redirect(self._reach(seats[0]), self._invitation.payloads)
             self._gate.answer = self._invitation if replica.leads else redirect
         before, self._fate = self._fate, replica.fate
         if replica.fate == "no quorum" != before:
             self._obey(CutOff(False, self._why_no_quorum(replica)))
         elif replica.fate == "evicted" != before:
             why = f"the job has gone on without node {replica.seat.node}, which it could not reach"
-            self._obey(CutOff(True, why, tuple(map(self._reach, replica.epoch.seats))))
+            self._obey(CutOff(True, why))
         elif replica.fate == "member" != before:
             self._obey(Say("this node has a quorum again"))
 

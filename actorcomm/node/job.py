@@ -22,6 +22,7 @@ from actorcomm.node.participant import Again, Participant
 from actorcomm.node.process import Starter
 from actorcomm.node.roster import Roster
 from actorcomm.protocol.events import Interrupted
+from actorcomm.protocol.joining import Address
 from actorcomm.protocol.orders import End
 
 WIND_UP_S = 10.0  # after the ranks' own time to stop, for the nodes to take their last orders
@@ -53,6 +54,7 @@ class JobRunner:
         self.stopping_with: int | None = None  # the signal for the ranks, once the node stops
         self.was_cut_short = False  # whether a run was going on then
         self._runs: dict[asyncio.Task[None], Run] = {}
+        self._peers: list[Address] = []
         self._turn = asyncio.Lock()
 
     def child(
@@ -136,16 +138,17 @@ class JobRunner:
             run.ended.set_result(end)
 
     async def _take_part(self, run: Run) -> End:
-        again = None
-        while isinstance(end := await self._take_one_part(run, again), Again):
-            again = end
+        end: End | Again = Again(was_evicted=False)
+        while isinstance(end, Again):
+            end = await self._take_one_part(run, end.was_evicted)
         return end
 
-    async def _take_one_part(self, run: Run, again: Again | None) -> End | Again:
+    async def _take_one_part(self, run: Run, was_evicted: bool) -> End | Again:
         ended: asyncio.Future[End | Again | Reason] = self.loop.create_future()
         kwargs = {
             "options": self.options,
-            "again": again,
+            "peers": self._peers,
+            "was_evicted": was_evicted,
             "keys": self._keys,
             "gate": self._gate,
             "console": self._console,

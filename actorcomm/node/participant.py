@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from actorcomm.actors import Actor, Reason
@@ -15,7 +15,7 @@ from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import ActorcommError, Disconnected
 from actorcomm.node.console import Console
-from actorcomm.node.delegate import CutOff, Delegate
+from actorcomm.node.delegate import Delegate
 from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
@@ -24,6 +24,7 @@ from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
 from actorcomm.protocol.job import name_signal
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
+from actorcomm.protocol.messages import CutOff
 from actorcomm.protocol.orders import FAILED, REFUSED, Directory, End, Order, Signal
 
 REJOIN_TIMEOUT_S = 60.0
@@ -31,9 +32,9 @@ REJOIN_TIMEOUT_S = 60.0
 
 @dataclass(frozen=True, slots=True)
 class Again:
-    """This part has ended, and the node is to take another, with new ranks, `at` these."""
+    """This part has ended, and the node is to take another in the same job, with new ranks."""
 
-    at: Sequence[Address]
+    was_evicted: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +50,16 @@ class _Place:
 class Participant(Actor[Event | Order | CutOff | Again]):
     """Stops by itself on its last order. It cannot be restarted, since ranks die with it.
 
-    `gate` is the node's, if other nodes may join there. `on_roster` is called once it is in the
-    job, and `on_end` gets the last order, or the crash.
+    `gate` is the node's, if other nodes may join there. It keeps the other nodes' gates in
+    `peers`, for the next part. `on_roster` is called once it is in the job, and `on_end` gets the
+    last order, or the crash.
     """
 
     def __init__(
         self,
         options: NodeOptions,
-        again: Again | None,
+        peers: list[Address],
+        was_evicted: bool,
         keys: Keys,
         gate: Gate | None,
         console: Console,
@@ -64,7 +67,8 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         on_roster: Callable[[Roster], None],
         on_end: Callable[[End | Again | Reason], None],
     ) -> None:
-        self._options, self._again, self._keys, self._gate = options, again, keys, gate
+        self._options, self._keys, self._gate = options, keys, gate
+        self._peers, self._was_evicted = peers, was_evicted
         self._console, self._start = console, start
         self._on_roster, self._on_end = on_roster, on_end
         self._stack = contextlib.AsyncExitStack()
@@ -92,9 +96,9 @@ class Participant(Actor[Event | Order | CutOff | Again]):
                 self._post(_stopped(number))
             case CutOff() if place is not None:
                 self._console.say(message.why)
-                place.ranks.cut_off(message.is_evicted, message.why)
+                place.ranks.cut_off(message)
                 if message.is_evicted or self._interrupted_by:
-                    self.spawn(self._end_after_ranks(place, Again(message.at)))
+                    self.spawn(self._end_after_ranks(place, Again(True)))
             case _ if place is not None and not isinstance(message, CutOff):
                 self._handle_in_job(place, message)
 
@@ -135,7 +139,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
             if (found := await self._search()) is None:
                 self._found_job()
             elif not await self._join_job(*found):
-                self._post(self._again or Again(()))
+                self._post(Again(self._was_evicted))
                 return
             place = self._place
             assert place is not None
@@ -151,14 +155,14 @@ class Participant(Actor[Event | Order | CutOff | Again]):
 
     async def _search(self) -> tuple[Address, Invitation] | None:
         """None if this node is to found the job."""
-        options, gate, known = self._options, self._gate, self._again.at if self._again else ()
-        if known:  # It has been in the job, so it must never found a second one.
-            search = Search([*known, *options.join], self._keys, None, self._console.say)
+        options, say = self._options, self._console.say
+        if self._was_evicted:  # The job is running, so this node must never found one.
+            search = Search([*self._peers, *options.join], self._keys, None, say)
             return await search.find(min(options.join_timeout, REJOIN_TIMEOUT_S))
-        if options.is_named_as_founder:
-            return None
-        own_answer = None if gate is None else gate.own_answer
-        search = Search(options.join, self._keys, own_answer, self._console.say)
+        founds = options.is_named_as_founder
+        own_answer = None if self._gate is None else self._gate.own_answer
+        addresses = list(dict.fromkeys([*options.join[founds:], *self._peers]))
+        search = Search(addresses, self._keys, own_answer, say, founds)
         return await search.find(options.join_timeout)
 
     def _found_job(self) -> None:
@@ -189,8 +193,9 @@ class Participant(Actor[Event | Order | CutOff | Again]):
 
     def _take_place(self, terms: Invitation, interface: str, host: str, founders: str) -> _Place:
         options, keys = self._options, self._keys
-        gate = self._gate_at(interface)
         listener = listen_for_payloads(interface, options.advertise, options.ports)
+        self._stack.callback(listener.close)
+        gate = self._gate_at(interface)
         bound = address_of(listener)
         own_host = next((ip for ip in (bound.host, interface) if not is_wildcard(ip)), "")
         console, advertised = self._console, Address(options.advertise or host, bound.port)
@@ -210,7 +215,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         invitation = Invitation(
             terms.job, interface, terms.min_ranks, terms.restarts, advertised, told
         )
-        delegate = Delegate(options, keys, gate, invitation, founders_host, self._post)
+        delegate = Delegate(options, keys, gate, invitation, founders_host, self._peers, self._post)
         self._stack.push_async_callback(delegate.close)
         self._stack.push_async_callback(
             ranks.close
@@ -224,7 +229,8 @@ class Participant(Actor[Event | Order | CutOff | Again]):
     def _gate_at(self, interface: str) -> Gate | None:
         """Any node of a job may come to lead it, so each needs a gate that the others can reach."""
         options, gate = self._options, self._gate
-        if gate is not None and (gate.address.host == interface or is_wildcard(gate.address.host)):
+        wildcards = ("::",) if ":" in interface else ("::", "0.0.0.0")
+        if gate is not None and gate.address.host in (interface, *wildcards):
             return gate
         if gate is None and not options.join:
             return None

@@ -95,13 +95,13 @@ class Ranks:
         self._doomed.discard(member)
         self._changed.set()
 
-    def cut_off(self, is_evicted: bool, why: str) -> None:
+    def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
-        self._cut_off, self._doomed = messages.CutOff(is_evicted, why), set(self._processes)
+        self._cut_off, self._doomed = news, set(self._processes)
         for member in self._processes:
             self._send(member, self._cut_off)
         for caller, _ in self._unanswered.values():
-            self._switchboard.send(caller, messages.Rejected(why))
+            self._switchboard.send(caller, messages.Rejected(news.why))
         self._run(self._kill_after_grace(list(self._processes.values())))
 
     async def until_none_is_left(self) -> None:

@@ -142,8 +142,8 @@ def test_nodes_share_a_job_and_actors_and_a_blocked_loop_costs_the_job_nothing(s
     assert site.call("b", ["call", "a@first", ["call", "b@second", ""]], "second") == "a cycle"
     assert site.ask("status", node="second")["nodes"] == ["first", "third"]
 
-    site.ask("restart", "trainers", "first")  # The other node's run fails, so it restarts too.
-    until(lambda: joiner.output.count("size 2") == 2, "the second run")
+    site.ask("restart", "trainers", "first")  # The job goes on, and this node joins it again.
+    until(lambda: joiner.output.count("size 2") == 2, "the new rank")
     for name, node, path in ("first", founder, "a"), ("second", joiner, "b"):
         site.call(path, "block", name, cast=True)
         node.await_output(f"{path} blocks")

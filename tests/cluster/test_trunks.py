@@ -70,11 +70,13 @@ async def test_a_member_on_the_founders_host_redirects_to_its_own_address(site):
     assert await site.find(member.address) == (founder, INVITATION)
 
 
-async def test_a_node_founds_the_job_only_if_the_first_address_is_its_own(site):
+async def test_a_node_founds_the_job_only_if_it_is_listed_first_and_there_is_none(site):
     own, other = site.gate(), site.gate(INVITATION)
     by_name = own.address._replace(host="localhost")
-    assert await site.find(by_name, other.address, own=own.own_answer) is None
-    found = await site.find(site.nobody(), by_name, other.address, own=own.own_answer)
+    assert await site.find(by_name, site.nobody(), site.gate().address, own=own.own_answer) is None
+    with pytest.raises(ac.Disconnected):
+        await site.find(site.nobody(), by_name, own=own.own_answer, timeout=0.2)
+    found = await site.find(by_name, other.address, own=own.own_answer)
     assert found == (other.address, INVITATION)
 
 

@@ -118,6 +118,21 @@ def test_the_job_outlives_one_leader_after_another(jobs):
     assert job.returned()[2] == job.returned()[3]
 
 
+def test_a_founder_that_is_started_again_joins_the_job_that_outlived_it(jobs):
+    job = jobs.prepare(counts_until_told)
+    addresses = [f"127.0.0.1:{jobs.reserve_port()}" for _ in range(3)]
+    flags = ["--join", ",".join(addresses), "--min-ranks", 3, "--listen"]
+    for address in addresses:
+        job.add_node(1, *flags, address)
+    await_mark(job.folder / "sizes [3]")
+    job.node.kill()
+    job.node.wait()
+    job.add_node(1, *flags, addresses[0])
+    await_mark(job.folder / "sizes [3, 2, 3]")
+    mark(job.folder / "stop")
+    assert job.exit_codes() == [-9, 0, 0, 0], job.output
+
+
 def test_two_nodes_do_not_outlive_the_first(jobs):
     job = jobs.start(counts_until_told, [1, 1])
     await_mark(job.folder / "sizes [2]")

@@ -14,7 +14,7 @@ def orders(till):
 
 
 def test_the_service_recovers_from_the_death_of_either_node(site):
-    folder, port = site.folder / "service", site.jobs._reserve_port()
+    folder, port = site.folder / "service", site.jobs.reserve_port()
     shutil.copytree(ROOT / "examples/service", folder)
     for file in folder.glob("*.toml"):
         text = file.read_text()

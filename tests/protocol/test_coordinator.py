@@ -123,10 +123,10 @@ def test_a_node_that_is_interrupted_leaves_and_its_ranks_errors_do_not_fail_the_
     assert (len(play.all(Spawn)), play.all(Signal), play.codes) == (2, [], {0: 0, 1: 130})
 
 
-def test_a_signal_to_the_founder_reaches_all_and_a_second_one_kills():
-    play = Play(1, 1)
+def test_a_signal_to_the_last_node_with_ranks_stops_the_job_and_a_second_one_kills():
+    play = Play(0, 2)
     for number in (15, 2):
-        play.apply(0, events.Interrupted(number))
+        play.apply(1, events.Interrupted(number))
     assert [order.number for node, order in play.all(Signal) if node] == [15, signal.SIGKILL]
     assert "ending" in play.coordinator.objection(joining(1))
     for member in (A, B):
@@ -158,8 +158,8 @@ def test_a_waiting_newcomer_is_no_founder_of_the_next_connect():
 @pytest.mark.parametrize(
     ("event", "text"),
     [
-        (joining(1, tls=True), "the joining node has --tls and the founder does not"),
-        (joining(1, node_timeout=3), "--node-timeout is 3 on the joining node but 10"),
+        (joining(1, tls=True), "the joining node has --tls and the job does not"),
+        (joining(1, node_timeout=3), "--node-timeout is 3 on the joining node but not given"),
         (joining(MAX_RANKS), f"at most {MAX_NODES} nodes and {MAX_RANKS} ranks"),
     ],
 )
