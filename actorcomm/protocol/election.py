@@ -8,16 +8,13 @@ from actorcomm.protocol.watch import Watch
 
 TURN_S = 0.05  # Candidates go in the order of their seats, this far apart.
 MAX_TURNS = 10
-MINORITY_DELAY_S = 0.25  # before an arbiter is asked, so that a larger side asks first
 
 Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
 
 
 class Election:
-    """With an arbiter, the first phase is only a roll call, and the arbiter is the second."""
-
-    def __init__(self, epoch: Epoch, me: int, watch: Watch, has_arbiter: bool) -> None:
-        self._epoch, self._me, self._watch, self._has_arbiter = epoch, me, watch, has_arbiter
+    def __init__(self, epoch: Epoch, me: int, watch: Watch) -> None:
+        self._epoch, self._me, self._watch = epoch, me, watch
         self.candidacy: Candidacy | None = None
         self.trouble_s = 0.0  # for which a node that this one needs has seemed lost
         self._voter, self._highest = Voter(), Ballot()
@@ -27,8 +24,7 @@ class Election:
     @property
     def is_hopeless(self) -> bool:
         """Too many are certainly dead for a quorum ever to be found."""
-        living = set(self._epoch.nodes) - self._watch.gone
-        return not (self._has_arbiter or self._epoch.is_quorum(living))
+        return not self._epoch.is_quorum(set(self._epoch.nodes) - self._watch.gone)
 
     @property
     def is_won(self) -> bool:
@@ -61,20 +57,17 @@ class Election:
             self.candidacy.hear(self._me, self._voter.answer(self.candidacy.word))
         if (candidacy := self.candidacy).proposal is None and self._has_enough(candidacy.promises):
             candidacy.proposal, is_new = candidacy.inherited() or draft(candidacy.promises), True
-            if not self._has_arbiter:
-                candidacy.hear(self._me, self._voter.answer(candidacy.word))
+            candidacy.hear(self._me, self._voter.answer(candidacy.word))
         return is_new
 
     def _has_enough(self, present: Collection[int]) -> bool:
         watch, is_quorum = self._watch, self._epoch.is_quorum(present)
         missing = [node for node in self._epoch.nodes if node not in present]
-        if not all(map(watch.suspects, missing)) or not (is_quorum or self._has_arbiter):
+        if not all(map(watch.suspects, missing)) or not is_quorum:
             self._ripe_s = 0.0
             return False
         if watch.gone.issuperset(missing):
             return True
-        if not is_quorum:
-            return self._ripe_s >= MINORITY_DELAY_S
         # When a network comes back, it does not come back to all at the same moment.
         return self.trouble_s <= watch.timeout or self._ripe_s >= watch.timeout / 2
 

@@ -1,7 +1,7 @@
 """What the nodes of a job say to each other.
 
 Within an *epoch* the nodes are fixed, and the first of them puts all events in one order. Who is in
-the next epoch is decided once, by a vote or by an outside arbiter.
+the next epoch is decided once, by a vote.
 """
 
 from collections.abc import Collection

@@ -39,13 +39,7 @@ class Post(NamedTuple):
     envelope: Envelope
 
 
-class Arbitrate(NamedTuple):
-    """Store it, if the arbiter's epoch is the one before. Tell `announce` what is stored then."""
-
-    epoch: Epoch
-
-
-Effect = Post | Arbitrate | Order
+Effect = Post | Order
 
 
 class Replica:
@@ -54,8 +48,8 @@ class Replica:
     One with no quorum may still regain it, or learn that it is evicted.
     """
 
-    def __init__(self, seat: Seat, epoch: Epoch, settled: Settled, has_arbiter: bool) -> None:
-        self.seat, self.epoch, self._has_arbiter = seat, epoch, has_arbiter
+    def __init__(self, seat: Seat, epoch: Epoch, settled: Settled) -> None:
+        self.seat, self.epoch = seat, epoch
         self.fate: Fate = "member"
         self._journal = Journal(seat.node, settled)
         self._effects: list[Effect] = []
@@ -67,7 +61,7 @@ class Replica:
     def _begin_epoch(self, gone: Iterable[int]) -> None:
         settled = self._journal.settled
         self._watch = Watch(self.coordinator.node_timeout, gone)
-        self._election = Election(self.epoch, self.seat.node, self._watch, self._has_arbiter)
+        self._election = Election(self.epoch, self.seat.node, self._watch)
         self._acks = {seat.node: Ack(settled.applied, settled.applied) for seat in self._others()}
         self._sent = dict.fromkeys(self._acks, (settled.applied, -1))  # length, and committed
         self._submitted, self._owes_ack, self._is_polled = 0, not self.leads, False
@@ -84,17 +78,16 @@ class Replica:
         address: Address,
         joining: Joining,
         coordinator: Coordinator,
-        has_arbiter: bool = False,
     ) -> Self:
         seat = Seat(FOUNDER, token, address)
-        replica = cls(seat, Epoch(0, (seat,), FOUNDER + 1), Settled(coordinator), has_arbiter)
+        replica = cls(seat, Epoch(0, (seat,), FOUNDER + 1), Settled(coordinator))
         replica.submit(joining)
         return replica
 
     @classmethod
-    def join(cls, token: str, handover: Handover, has_arbiter: bool = False) -> Self:
+    def join(cls, token: str, handover: Handover) -> Self:
         [seat] = (seat for seat in handover.epoch.seats if seat.token == token)
-        replica = cls(seat, handover.epoch, snapshot.decode(handover.state), has_arbiter)
+        replica = cls(seat, handover.epoch, snapshot.decode(handover.state))
         replica._journal.orders += replica._journal.settled.first_orders[seat.node]
         return replica
 
@@ -130,7 +123,7 @@ class Replica:
         if envelope.to != self.seat.token or self.fate in ("evicted", "ended"):
             return
         if isinstance(word, Decided | Handover):
-            self.learn(word.epoch)
+            self._learn(word.epoch)
         elif number < self.epoch.number:
             self._post(sender, Decided(self.epoch))
         elif number > self.epoch.number:  # Its answer will say what this node has missed.
@@ -140,7 +133,7 @@ class Replica:
             self._watch.gone.discard(sender.node)
             self._hear(sender, word)
 
-    def learn(self, epoch: Epoch) -> None:
+    def _learn(self, epoch: Epoch) -> None:
         if epoch.number <= self.epoch.number or self.fate in ("evicted", "ended"):
             return
         before, journal = self.epoch, self._journal
@@ -155,11 +148,11 @@ class Replica:
         journal.orders = [order for order in journal.orders if isinstance(order, End)]
         self.fate = "ended" if journal.orders or self._end else "evicted"
 
-    def announce(self, epoch: Epoch) -> None:
+    def _announce(self, epoch: Epoch) -> None:
         """Learn an epoch, and tell all that it concerns."""
         if epoch.number > self.epoch.number:
             earlier = self._others()
-            self.learn(epoch)
+            self._learn(epoch)
             for seat in dict.fromkeys([*earlier, *self._others()]):
                 self._post(seat, Decided(epoch))
 
@@ -271,11 +264,8 @@ class Replica:
         if (candidacy := election.candidacy) is None:
             return
         if candidacy.proposal is not None and election.is_won:
-            self.announce(candidacy.proposal)
+            self._announce(candidacy.proposal)
         elif has_news or beats:
-            if candidacy.proposal is not None and self._has_arbiter:
-                self._effects.append(Arbitrate(candidacy.proposal))
-                return
             for seat in self._others():
                 self._post(seat, candidacy.word)
 
