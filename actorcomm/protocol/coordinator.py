@@ -37,7 +37,7 @@ class Coordinator:
     """
 
     def __init__(self, terms: NodeTerms, min_ranks: int, restarts: int) -> None:
-        self._terms, self._min_ranks, self._restarts = terms, min_ranks, restarts
+        self.terms, self._min_ranks, self._restarts = terms, min_ranks, restarts
         self.next_node = FOUNDER
         self.job: Job | None = None  # until enough ranks have gathered
         self._nodes: dict[int, events.Joining] = {}  # those that take orders
@@ -55,15 +55,18 @@ class Coordinator:
 
     @property
     def node_timeout(self) -> float:
-        chosen = self._terms.node_timeout or self._failure_timeout or DEFAULT_FAILURE_TIMEOUT_S
+        chosen = self.terms.node_timeout or self._failure_timeout or DEFAULT_FAILURE_TIMEOUT_S
         return max(chosen, SHORTEST_NODE_TIMEOUT_S)
 
     def objection(self, joining: events.Joining) -> str | None:
         """Why this node may not join, if there is a reason."""
-        here, there = joining.terms, self._terms
+        here, there = joining.terms, self.terms
         if here.tls != there.tls:
             has, lacks = ("joining node", "job") if here.tls else ("job", "joining node")
             return f"the {has} has --tls and the {lacks} does not; give it to all nodes or none"
+        if here.arbiter != there.arbiter:
+            has, lacks = ("joining node", "job") if here.arbiter else ("job", "joining node")
+            return f"the {has} uses etcd and the {lacks} does not; give all nodes the same --join"
         if here.node_timeout != there.node_timeout:
             given = [
                 f"{t:g}" if (t := each.node_timeout) else "not given" for each in (here, there)

@@ -13,6 +13,8 @@ Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
 
 
 class Election:
+    patience = 2  # timeouts without a quorum, after a peer's own has run out
+
     def __init__(self, epoch: Epoch, me: int, watch: Watch) -> None:
         self._epoch, self._me, self._watch = epoch, me, watch
         self.candidacy: Candidacy | None = None
@@ -30,6 +32,11 @@ class Election:
     def is_won(self) -> bool:
         return self.candidacy is not None and self._epoch.is_quorum(self.candidacy.accepters)
 
+    @property
+    def is_called_for(self) -> bool:
+        """Though no node is to come or go."""
+        return False
+
     def tick(self, seconds: float, is_troubled: bool) -> None:
         self.trouble_s = self.trouble_s + seconds if is_troubled else 0.0
         self._pause_s = max(0.0, self._pause_s - seconds)
@@ -38,7 +45,7 @@ class Election:
     def answer(self, word: Prepare | Propose) -> Promise:
         if word.ballot > self._highest:
             self._yield_to(word.ballot)
-        return self._voter.answer(word)
+        return self._vote(word)
 
     def hear(self, node: int, promise: Promise) -> None:
         if promise.promised > self._highest:
@@ -54,22 +61,28 @@ class Election:
                 return False
             self._highest = Ballot(self._highest.round + 1, self._me)
             self.candidacy, self._tries, self._ripe_s = Candidacy(self._highest), self._tries + 1, 0
-            self.candidacy.hear(self._me, self._voter.answer(self.candidacy.word))
+            self.candidacy.hear(self._me, self._vote(self.candidacy.word))
         if (candidacy := self.candidacy).proposal is None and self._has_enough(candidacy.promises):
             candidacy.proposal, is_new = candidacy.inherited() or draft(candidacy.promises), True
-            candidacy.hear(self._me, self._voter.answer(candidacy.word))
+            candidacy.hear(self._me, self._vote(candidacy.word))
         return is_new
 
+    def _vote(self, word: Prepare | Propose) -> Promise:
+        return self._voter.answer(word)
+
     def _has_enough(self, present: Collection[int]) -> bool:
-        watch, is_quorum = self._watch, self._epoch.is_quorum(present)
         missing = [node for node in self._epoch.nodes if node not in present]
-        if not all(map(watch.suspects, missing)) or not is_quorum:
+        if not all(map(self._watch.suspects, missing)) or not self._can_decide(present):
             self._ripe_s = 0.0
             return False
-        if watch.gone.issuperset(missing):
-            return True
-        # When a network comes back, it does not come back to all at the same moment.
-        return self.trouble_s <= watch.timeout or self._ripe_s >= watch.timeout / 2
+        return self._watch.gone.issuperset(missing) or self._ripe_s >= self._wait_s(missing)
+
+    def _can_decide(self, present: Collection[int]) -> bool:
+        return self._epoch.is_quorum(present)
+
+    def _wait_s(self, missing: Collection[int]) -> float:
+        """When a network comes back, it does not come back to all at the same moment."""
+        return 0.0 if self.trouble_s <= self._watch.timeout else self._watch.timeout / 2
 
     def _yield_to(self, ballot: Ballot) -> None:
         self._highest, self.candidacy = ballot, None

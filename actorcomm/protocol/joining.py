@@ -25,6 +25,7 @@ class NodeTerms(NamedTuple):
 
     tls: bool = False
     node_timeout: float | None = None  # By default it is the ranks' failure_timeout.
+    arbiter: bool = False  # whether --join names etcd
 
 
 class Inquiry(Message, frozen=True):

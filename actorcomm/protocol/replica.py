@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, Self
 
 from actorcomm.protocol import snapshot
+from actorcomm.protocol.arbitration import Arbitration, Offer
 from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.election import Election
 from actorcomm.protocol.epochs import (
@@ -29,7 +30,6 @@ from actorcomm.protocol.orders import End, Order
 from actorcomm.protocol.watch import Watch
 
 BEATS_PER_TIMEOUT = 10
-PATIENCE_TIMEOUTS = 2  # without a quorum, after a peer's own has run out
 
 Fate = Literal["member", "no quorum", "evicted", "ended"]
 
@@ -39,7 +39,7 @@ class Post(NamedTuple):
     envelope: Envelope
 
 
-Effect = Post | Order
+Effect = Post | Offer | Order
 
 
 class Replica:
@@ -61,7 +61,11 @@ class Replica:
     def _begin_epoch(self, gone: Iterable[int]) -> None:
         settled = self._journal.settled
         self._watch = Watch(self.coordinator.node_timeout, gone)
-        self._election = Election(self.epoch, self.seat.node, self._watch)
+        self._election = (
+            Arbitration(self.epoch, self.seat.node, self._watch, lambda: self.coordinator.nodes)
+            if self.coordinator.terms.arbiter
+            else Election(self.epoch, self.seat.node, self._watch)
+        )
         self._acks = {seat.node: Ack(settled.applied, settled.applied) for seat in self._others()}
         self._sent = dict.fromkeys(self._acks, (settled.applied, -1))  # length, and committed
         self._submitted, self._owes_ack, self._is_polled = 0, not self.leads, False
@@ -133,6 +137,17 @@ class Replica:
             self._watch.gone.discard(sender.node)
             self._hear(sender, word)
 
+    def arbitrated(self, offer: Offer, standing: Epoch | None) -> None:
+        """The arbiter's answer: what it holds after that offer."""
+        if self.fate in ("evicted", "ended") or not isinstance(self._election, Arbitration):
+            return
+        if standing is not None and standing.number == self.epoch.number + 1:
+            self._announce(standing)
+        elif standing is not None and standing.number > self.epoch.number:
+            self._learn(standing)  # Only those that answer get a seat, so this node has none.
+        elif offer.epoch.number >= self.epoch.number:
+            self._election.hear_arbiter(is_empty=standing is None)
+
     def _learn(self, epoch: Epoch) -> None:
         if epoch.number <= self.epoch.number or self.fate in ("evicted", "ended"):
             return
@@ -161,7 +176,7 @@ class Replica:
         self._watch.tick(seconds, self._acks if self._election.candidacy else self._needed())
         self._election.tick(seconds, self._is_troubled())
         self._since_beat += seconds
-        if self.fate == "member" and self._election.trouble_s > PATIENCE_TIMEOUTS * timeout:
+        if self.fate == "member" and self._election.trouble_s > self._election.patience * timeout:
             self.fate = "no quorum"
 
     def take_effects(self) -> list[Effect]:
@@ -255,12 +270,14 @@ class Replica:
     def _stand(self, beats: bool) -> None:
         election, staying, is_troubled = self._election, self.coordinator.nodes, self._is_troubled()
         has_leavers = self.leads and any(node not in staying for node in self.epoch.nodes)
-        if not staying or not (is_troubled or self._applicants or has_leavers):
-            election.candidacy, self.fate = None, "member"
-            return
-        if election.is_hopeless:
-            self.fate = "no quorum"
-        has_news = election.stand(is_troubled, self._draft)
+        has_cause = is_troubled or self._applicants or has_leavers or election.is_called_for
+        if not staying or not has_cause:
+            election.candidacy, self.fate, has_news = None, "member", False
+        else:
+            self.fate = "no quorum" if election.is_hopeless else self.fate
+            has_news = election.stand(is_troubled, self._draft)
+        if staying and isinstance(election, Arbitration) and (offer := election.take_offer(beats)):
+            self._effects.append(offer)
         if (candidacy := election.candidacy) is None:
             return
         if candidacy.proposal is not None and election.is_won:
