@@ -1,10 +1,13 @@
 import contextlib
+import itertools
 import os
 
 import pytest
 
 from tests import namespaces
 from tests.doubles import environment
+from tests.etcd import Etcd
+from tests.etcd import why_unavailable as why_no_etcd
 from tests.gpu import real
 from tests.jobs import Launcher
 
@@ -52,3 +55,15 @@ def network():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     with contextlib.ExitStack() as stack:
         yield lambda count: stack.enter_context(namespaces.network(count))
+
+
+@pytest.fixture
+def etcd(tmp_path, monkeypatch):
+    """`etcd(host)` starts a real one, which lasts until the test ends."""
+    if (reason := why_no_etcd()) is not None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    for name in [name for name in os.environ if name.startswith("ETCDCTL_")]:
+        monkeypatch.delenv(name)
+    folders = (tmp_path / f"etcd-{number}" for number in itertools.count())
+    with contextlib.ExitStack() as stack:
+        yield lambda host=None, ip=None: stack.enter_context(Etcd(next(folders), host, ip))
