@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOOLS = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
+FAULT_TOOLS = {"nft": "nftables", "ss": "iproute2"}  # for `drop` and `reset`
 MAX_HOSTS = 250
 LINK = "eth0"
 
@@ -23,11 +24,11 @@ class Traffic(NamedTuple):
 
 
 @functools.cache
-def why_unavailable():
+def why_unavailable(with_faults=False):
     """The reason why this machine cannot make hosts, if there is one."""
     if os.geteuid() != 0:
         return "network namespaces need root"
-    for tool, package in TOOLS.items():
+    for tool, package in (TOOLS | FAULT_TOOLS if with_faults else TOOLS).items():
         if shutil.which(tool) is None:
             return f"network namespaces need `{tool}`, from {package}"
     trial = subprocess.run(["unshare", "--net", "true"], capture_output=True, text=True)
@@ -49,12 +50,14 @@ class Namespace:
         self.prefix = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
     def configure(self, tool, *lines):
-        command = [*self.prefix, tool, "-batch", "-"]
-        done = subprocess.run(
-            command, input="\n".join(lines) + "\n", text=True, capture_output=True
-        )
+        self._run([tool, "-batch", "-"], lines)
+
+    def _run(self, command, lines=()):
+        text = "".join(f"{line}\n" for line in lines)
+        done = subprocess.run([*self.prefix, *command], input=text, text=True, capture_output=True)
         if done.returncode:
-            raise RuntimeError(f"{tool} failed on {lines}: {done.stderr}")
+            raise RuntimeError(f"{command} failed on {lines}: {done.stderr}")
+        return done.stdout
 
 
 class Host(Namespace):
@@ -87,6 +90,30 @@ class Host(Namespace):
 
     def plug(self):
         self._switch.configure("ip", f"link set {self._port} master switch")
+
+    def drop(self, peers, *, inward=True, outward=True, port=None):
+        """Have this host's firewall lose packets from and to these hosts, until `heal`.
+
+        With a `port`, only those that are addressed to it, so calls get through one way.
+        """
+        addresses = "{ " + ", ".join(peer.address for peer in peers) + " }"
+        only = "" if port is None else f"tcp dport {port}"
+        lines = ["add table ip faults"]
+        hooks = [("input", "saddr")] * inward + [("output", "daddr")] * outward
+        for hook, end in hooks:
+            lines += [
+                f"add chain ip faults at_{hook} {{ type filter hook {hook} priority 0; }}",
+                f"add rule ip faults at_{hook} ip {end} {addresses} {only} drop",
+            ]
+        self._run(["nft", "-f", "-"], lines)
+
+    def heal(self):
+        self._run(["nft", "-f", "-"], ["add table ip faults", "flush table ip faults"])
+
+    def reset(self, port):
+        """Abort the connections with other hosts that have this port at an end. Says how many."""
+        which = f"src {self.address} and ( sport = {port} or dport = {port} )".split()
+        return len(self._run(["ss", "-KHnt", "state", "established", *which]).splitlines())
 
     def traffic(self):
         """The bytes that have crossed the link, headers included."""
