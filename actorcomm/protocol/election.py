@@ -8,6 +8,9 @@ from actorcomm.protocol.watch import Watch
 
 TURN_S = 0.05  # Candidates go in the order of their seats, this far apart.
 MAX_TURNS = 10
+# A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
+# wait again. So none stands for this share of a timeout after each of its words.
+DEFERENCE = 0.3
 
 Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
 
@@ -45,6 +48,8 @@ class Election:
     def answer(self, word: Prepare | Propose) -> Promise:
         if word.ballot > self._highest:
             self._yield_to(word.ballot)
+        if isinstance(word, Prepare) and word.is_backed and word.ballot == self._highest:
+            self._pause_s = max(self._pause_s, DEFERENCE * self._watch.timeout)
         return self._vote(word)
 
     def hear(self, node: int, promise: Promise) -> None:
@@ -65,6 +70,9 @@ class Election:
         if (candidacy := self.candidacy).proposal is None and self._has_enough(candidacy.promises):
             candidacy.proposal, is_new = candidacy.inherited() or draft(candidacy.promises), True
             candidacy.hear(self._me, self._vote(candidacy.word))
+        present = candidacy.promises
+        if not candidacy.is_backed and self._epoch.is_quorum(present) and self._can_decide(present):
+            candidacy.is_backed = is_new = True
         return is_new
 
     def _vote(self, word: Prepare | Propose) -> Promise:

@@ -70,6 +70,7 @@ class Ack(Message, frozen=True):
 
 class Prepare(Message, frozen=True):
     ballot: Ballot
+    is_backed: bool = False  # A quorum has promised, and the candidate waits for the rest.
 
 
 class Promise(Message, frozen=True):

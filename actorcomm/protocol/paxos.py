@@ -23,12 +23,13 @@ class Candidacy:
         self.ballot = ballot
         self.promises: dict[int, Promise] = {}
         self.proposal: Epoch | None = None
+        self.is_backed = False
 
     @property
     def word(self) -> Prepare | Propose:
-        return (
-            Prepare(self.ballot) if self.proposal is None else Propose(self.ballot, self.proposal)
-        )
+        if self.proposal is None:
+            return Prepare(self.ballot, self.is_backed)
+        return Propose(self.ballot, self.proposal)
 
     @property
     def accepters(self) -> list[int]:

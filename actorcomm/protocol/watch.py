@@ -12,8 +12,7 @@ class Watch:
         self._silence: dict[int, float] = {}
 
     def tick(self, seconds: float, expected: Iterable[int]) -> None:
-        for node in expected:
-            self._silence[node] = self._silence.get(node, 0.0) + seconds
+        self._silence = {node: self._silence.get(node, 0.0) + seconds for node in expected}
 
     def hear(self, node: int) -> None:
         self._silence[node] = 0.0

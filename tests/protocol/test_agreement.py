@@ -105,3 +105,24 @@ def test_any_two_quorums_share_a_node(size):
     quorums = [set(side) for side in sides if epoch.is_quorum(side)]
     assert min(map(len, quorums)) == (size + 1) // 2
     assert all(a & b for a, b in itertools.product(quorums, repeat=2))
+
+
+@pytest.mark.parametrize("lost", [(0, 1), (0, 4), (2, 3)])
+def test_a_majority_goes_on_in_time_when_others_fall_silent_together(lost):
+    """A follower does not watch the other followers until it has lost the leader."""
+    for seed in range(2):
+        world = World(seed)
+        world.work_left = 10**9
+        for _ in range(4):
+            world.add_node()
+        while world.now < 1.5:
+            world.step()
+        nodes = sorted(world.nodes, key=lambda node: node.replica.seat.node)
+        staying = [node for place, node in enumerate(nodes) if place not in lost]
+        for place in lost:
+            nodes[place].frozen_until = LONGEST_S
+        timeouts = 2.5 if 0 in lost else 1
+        while world.now < 1.5 + timeouts + 0.6:
+            world.step()
+            assert all(node.replica.fate == "member" for node in staying), seed
+        assert all(len(node.replica.epoch.seats) == len(staying) for node in staying), seed
