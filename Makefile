@@ -30,8 +30,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# It needs root. Options go in ARGS, as in: make soak ARGS="--faults 100 --seed 7"
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_kills.py tests/gpu/test_failures.py -k survivors -s --timeout=3600 --kills=200
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench collectives

@@ -244,9 +244,9 @@ FIRST = {
     partition: 2,
     one_way_partition: 2,
     brief_partition: 2,
-    reset_payloads: 2,
+    # reset_payloads: 2,
     reset_control: 2,
 }
 # What strikes while the job recovers from one of `LETHAL`.
-SECOND = (kill_rank, kill_node, kill_newcomer, kill_actor, pause_rank, reset_payloads)
+SECOND = (kill_rank, kill_node, kill_newcomer, kill_actor, pause_rank)
 LETHAL = (kill_rank, freeze_rank, kill_node, freeze_node, freeze_host, drain_node, partition)

@@ -44,7 +44,11 @@ class Gauges:
         named |= {f"rank {rank.who}": rank.process for rank in fleet.ranks(sites)}
         for name, process in named.items():
             with contextlib.suppress(psutil.NoSuchProcess):
-                figures = process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()
+                figures = (
+                    process.memory_info().rss / 2**20,
+                    process.num_fds(),
+                    process.num_threads(),
+                )
                 for unit, figure in zip(SLACK, figures, strict=True):
                     self._series[name, unit].append(figure)
                 fleet.note("gauge", process=name, figures=figures)

@@ -96,7 +96,9 @@ def take_step(comm, group, step, outcomes):
         summing("a small sum in place", comm, 1, SMALL, "in place"),
         summing("a large sum", comm, 2, size, "in place" if step % 3 else "apart"),
         Call("a gather", comm, rows, comm.all_gather, lambda r: np.stack([*map(rows, r)])),
-        Call("a broadcast", comm, parcel, lambda x: comm.broadcast(x, root), lambda _: parcel(root)),
+        Call(
+            "a broadcast", comm, parcel, lambda x: comm.broadcast(x, root), lambda _: parcel(root)
+        ),
     ]
     in_group = summing("a group's sum", group, 6, LARGE, "apart")
     for call in calls:
@@ -112,14 +114,14 @@ def take_step(comm, group, step, outcomes):
 def work(comm):
     # A second job would start from other weights.
     weights = np.random.default_rng().integers(PERIOD, size=LARGE)
-    state, group = {"step": 0, "weights": weights, "done": False}, None
+    state, group, grouped = {"step": 0, "weights": weights, "done": False}, None, ()
     while not (state := comm.sync(state).wait())["done"]:
         step, weights, outcomes = state["step"], state["weights"], {"job": []}
         alike = tuple(rank for rank in comm.members if rank % 2 == comm.rank % 2)
-        if group is None or group.members != alike:
+        if alike != grouped:
             if group is not None:
                 group.close()
-            group = comm.group(alike)
+            group, grouped = comm.group(alike), alike
         try:
             total = take_step(comm, group, step, outcomes)
         finally:
