@@ -244,7 +244,6 @@ FIRST = {
     partition: 2,
     one_way_partition: 2,
     brief_partition: 2,
-    # reset_payloads: 2,
     reset_control: 2,
 }
 # What strikes while the job recovers from one of `LETHAL`.

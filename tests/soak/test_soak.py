@@ -26,7 +26,6 @@ JOBS = {
         (faults.partition, faults.kill_actor),
         (faults.brief_partition,),
         (faults.pause_rank,),
-        #(faults.reset_payloads,),
     ],
 }
 
