@@ -215,7 +215,7 @@ class Launcher:
             return job
         [(count, host), *others] = zip(ranks, hosts or [None] * len(ranks), strict=True)
         job.address = f"{host.address if host else '127.0.0.1'}:{self.reserve_port()}"
-        job.add_node(count, "--listen", job.address, "--min-ranks", sum(ranks), *flags, host=host)
+        job.add_node(count, "--listen", job.address, "--start-ranks", sum(ranks), *flags, host=host)
         for count, host in others:
             job.join(count, *flags, host=host)
         return job

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,6 +26,9 @@ class Platform:
 
     def running_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def new_lock(self) -> AbstractContextManager[object]:
         """One that may be held across a wait."""

@@ -69,7 +69,7 @@ def _outline(tree: Tree, options: NodeOptions | None) -> Iterator[str]:
             "  ",
             listen=options.listen and str(options.listen),
             join=[str(peer) for peer in options.join],
-            min_ranks=options.ranks_to_start,
+            start_ranks=options.ranks_to_start,
             join_timeout=options.join_timeout,
             node_timeout=options.terms.node_timeout,
         )

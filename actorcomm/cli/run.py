@@ -47,7 +47,18 @@ def run(
     ] = None,
     min_ranks: Annotated[
         int | None,
-        typer.Option(help="Start once all nodes have this many ranks.  [default: -n]"),
+        typer.Option(help="Wait whenever the job has fewer ranks than this."),
+    ] = None,
+    start_ranks: Annotated[
+        int | None,
+        typer.Option(help="Start once the job has this many ranks.  [default: --min-ranks, or -n]"),
+    ] = None,
+    shutdown: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long ranks get to stop after a signal.  [default: 60 to drain, or else 5]",
+        ),
     ] = None,
     advertise: Annotated[
         str | None,
@@ -82,6 +93,8 @@ def run(
         listen=None if listen is None else parse_address("--listen", listen, to_listen=True),
         join=[parse_address("--join", peer) for peer in peers],
         min_ranks=min_ranks,
+        start_ranks=start_ranks,
+        shutdown=shutdown,
         advertise=None if advertise is None else parse_host("--advertise", advertise),
         ports=None if ports is None else parse_ports("--ports", ports),
         join_timeout=join_timeout,

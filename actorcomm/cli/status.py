@@ -14,7 +14,7 @@ from actorcomm.cli.reaching import ask, find_nodes
 from actorcomm.config.wording import printable
 from actorcomm.errors import ActorcommError
 from actorcomm.node.admin import MAX_RANK_TREES
-from actorcomm.protocol.job import describe_exit
+from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address
 
 WATCH_S = 1.0

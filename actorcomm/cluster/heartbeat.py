@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from actorcomm.actors import Actor, call_until_answered
 from actorcomm.cluster.uplink import Uplink
-from actorcomm.protocol.messages import Arrived, Group, Stalled
+from actorcomm.protocol.messages import Arrived, Group, Severed, Stalled
 from actorcomm.protocol.stalls import NO_EXCHANGE
 
 FIRST_NOTICE_S = 5.0
@@ -27,6 +27,8 @@ class Wait(NamedTuple):
     operation: str
     absent: tuple[int, ...]
     is_moving: bool = False  # whether it has got further since it was last observed
+    severed: int | None = None  # a rank whose link to this one has broken
+    retries: int = 0
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class _Age:
     next_notice_s: float
     ticks: int = 0  # since it last moved
     is_told: bool = False  # whether the node knows of it
+    is_severed: bool = False
 
 
 class StallClock:
@@ -44,14 +47,18 @@ class StallClock:
         self._op_timeout, self._first_notice_s = op_timeout, min(FIRST_NOTICE_S, op_timeout / 2)
         self._ages: dict[tuple[int, Group, int, bool], _Age] = {}
 
-    def tick(self, waits: Iterable[Wait]) -> list[Arrived | Stalled]:
+    def tick(self, waits: Iterable[Wait]) -> list[Arrived | Stalled | Severed]:
         older, self._ages = self._ages, {}
-        reports: list[Arrived | Stalled] = []
-        for view, group, exchange, operation, absent, is_moving in waits:
+        reports: list[Arrived | Stalled | Severed] = []
+        for view, group, exchange, operation, absent, is_moving, severed, retries in waits:
             key = (view, group, exchange, not absent)
             if (age := older.pop(key, None)) is None:  # Most are over by the next tick.
-                self._ages[key] = _Age(self._first_notice_s)
+                self._ages[key] = _Age(self._first_notice_s, is_severed=severed is not None)
                 continue
+            # Most links break because a rank has died, of which its node tells within a tick.
+            if severed is not None and age.is_severed:
+                reports.append(Severed(view, severed, operation, retries))
+            age.is_severed = severed is not None
             if absent and (is_moving or not age.is_told):
                 age.is_told = True
                 reports.append(Arrived(view, group, exchange))

@@ -7,6 +7,7 @@ from actorcomm.actors import Actor, Worker
 from actorcomm.arrays.devices import this_rank
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
+from actorcomm.comm.termination import pass_on_sigterm
 from actorcomm.errors import Evicted, NoQuorum, StateLost
 from actorcomm.protocol.messages import (
     CutOff,
@@ -69,8 +70,10 @@ class CommunicatorActor(Actor[Submitted | News]):
                 engine.wiring.fabrics.current.hear(message)
             case Waiting(doors):
                 engine.waiting_doors = doors
+            case Drain(is_sigterm=True):
+                pass_on_sigterm(engine.standing.drain)
             case Drain():
-                engine.standing.is_draining = True
+                engine.standing.drain()
             case CutOff(is_evicted, why):
                 engine.wiring.leave(Evicted(why) if is_evicted else NoQuorum(why))
             case NoHolder():

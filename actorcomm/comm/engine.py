@@ -12,6 +12,7 @@ from typing import Any
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.heartbeat import Wait
 from actorcomm.comm.channel import Channel
+from actorcomm.comm.downtime import Downtime
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.post import Post
 from actorcomm.comm.sequencer import Wiring
@@ -38,6 +39,7 @@ class Engine:
             standing, wiring, lambda post: open_courier(post, self.pool), self._freight, op_timeout
         )
         self.waiting_doors: tuple[str, ...] = ()
+        self._downtime = Downtime(standing, wiring.tell_node)
         self._channels = {JOB: self.job}
         self._registering = threading.Lock()
         self._closed: ActorcommError | None = None
@@ -97,6 +99,7 @@ class Engine:
         self.wiring.fabrics.current.halt()
         for channel in self.channels:
             channel.halt()
+        self._downtime.begin([at for c in self.channels if (at := c.busy_since) is not None])
 
     def withdraw(self) -> None:
         """Halt for good. Pending operations keep their buffers until `close`."""
@@ -137,6 +140,7 @@ class Engine:
                 if not channel.is_open and channel.newest() is None:
                     del self._channels[channel.group]
         self.wiring.fabrics.renew(install.view.number)
+        self._downtime.install(install, self.job.is_in_sync)
         standing.install(install)
 
     def acknowledge(self, view: View) -> None:
@@ -148,6 +152,7 @@ class Engine:
                 for channel in self.channels:
                     channel.refresh()
             self.wiring.wake_communicator(self.post)
+            self._downtime.end_sync(view)
 
     def drain(self) -> None:
         """The end of a sync at which this rank leaves. Its groups and sends may still finish."""

@@ -127,5 +127,7 @@ class Pending:
     marks: Sequence[Any] = ()  # where the caller's streams stood, on a rank that uses its GPU
     steps: Steps | None = None
     request: Request | None = None
+    began: float | None = None  # when it first ran
+    retries: int = 0  # in new views of the same members
     bytes_sent: int = 0
     algorithm: str = ""

@@ -64,7 +64,7 @@ class Sequencer:
         self._is_direct = False  # whether callers may drive the transport
         self._released = 0  # exchanges in this view, on transports that have been let go
         self._history = LinkHistory()
-        self._reported = False
+        self._reported, self._now = False, this_thread.platform.now
         self._closed: ActorcommError | None = None
         self._fusion_limit = FIRST_FUSION_LIMIT
         self._name = exchanges.digest(repr(group).encode()).hex()
@@ -113,6 +113,14 @@ class Sequencer:
         if (transport := self._transport) is not None:
             transport.halt()
 
+    @property
+    def busy_since(self) -> float | None:
+        return None if (head := self._head()) is None else head.began
+
+    @property
+    def is_in_sync(self) -> bool:
+        return (head := self._head()) is not None and head.is_sync
+
     def observe_wait(self) -> Wait | None:
         head, transport, party = self._head(), self._transport, self._party
         view = self.standing.view
@@ -129,7 +137,9 @@ class Sequencer:
         if not absent and not transport.in_progress:
             return None
         number = self._progress().committed
-        return Wait(party.view.number, self.group, number, name, absent or party.ranks, not absent)
+        wait = Wait(party.view.number, self.group, number, name, absent or party.ranks, not absent)
+        severed = next((party.ranks[place] for place in transport.severed()), None)
+        return wait._replace(severed=severed, retries=head.retries)
 
     # On a worker.
 
@@ -154,11 +164,13 @@ class Sequencer:
         with self._driving():
             if self._transport is not None and settled > self._progress().committed:
                 self._resume(self._queue[0], self._transport.roll_forward())
+            before = () if self.standing.view is None else self.standing.view.members
             if (head := self._head()) is not None:
+                is_retry = head.steps is not None and view.members == before
+                head.retries = head.retries + 1 if is_retry else 0
                 head.steps = head.request = None
             self._transport, self._party, self._is_direct = None, None, False
             self._released, self._reported = 0, False
-            before = () if self.standing.view is None else self.standing.view.members
             if not set(view.members) <= set(before):  # A newcomer would plan by other figures.
                 self._history = LinkHistory()
 
@@ -256,6 +268,7 @@ class Sequencer:
         if self._party is None:
             return False
         head.bytes_sent, head.algorithm = 0, ""
+        head.began = self._now() if head.began is None else head.began
         steps = head.procedure(self._party) if is_under_way else self._steps(head, self._party)
         head.steps = with_detours(steps, head, self._party, self._name)
         head.request = next(head.steps)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from actorcomm.comm.procedure import Needs
 from actorcomm.errors import MembershipChanged
-from actorcomm.protocol.messages import LEFT, Break, Install, Member, ToNode, View
+from actorcomm.protocol.messages import LEFT, Break, Draining, Install, Member, ToNode, View
 
 Verdict = Literal["run", "wait"] | MembershipChanged
 
@@ -34,6 +34,8 @@ class Standing:
         self.lost: dict[int, str] = {}  # the members that are not in the view, and why
         self.broken = False
         self.is_draining = self.has_drained = False
+        self.is_short = False  # of --min-ranks
+        self.step = 0  # the one that the last sync began
         self.syncs_queued = 0
         self.synced_view = 0  # in which the last sync ended
         self.mended_view = 0  # in which the last sync ended that found the job broken
@@ -50,12 +52,19 @@ class Standing:
     def install(self, install: Install) -> None:
         with self._lock:
             self.view, self.causes = install.view, dict(install.causes)
+            self.is_short = install.is_short
             gone = {member.rank for member in set(self.members).difference(install.view.members)}
             self.lost = {rank: cause for rank, cause in self.causes.items() if rank in gone}
             # A rank that has left in good order matters only to the operations that need it.
             failed = not self.shrink and any(cause != LEFT for cause in self.lost.values())
             self.broken |= bool(self.lost) and (failed or install.breaks)
             self.halted = False
+
+    def drain(self) -> None:
+        """Takes no lock, since a signal handler may call it."""
+        was_draining, self.is_draining = self.is_draining, True
+        if not was_draining:
+            self._tell_node(Draining())
 
     def acknowledge(self, view: View) -> None:
         """The end of a sync that committed."""

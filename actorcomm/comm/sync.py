@@ -5,18 +5,18 @@ the door of its first sync and is let in only there, so that it always gets the 
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import msgpack
 
-from actorcomm.arrays import values
 from actorcomm.arrays.values import NO_DATA
-from actorcomm.comm import exchanges, offers
+from actorcomm.comm import exchanges
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.exchanges import fit_text
+from actorcomm.comm.handover import Handover, Parcel, publish
 from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Admission, Interruption, Party, Pending, Raised, Steps, Task
+from actorcomm.comm.procedure import Admission, Interruption, Party, Pending, Raised, Steps
+from actorcomm.comm.termination import drain_on_sigterm
 from actorcomm.errors import Drained, InvalidArgument, StateLost, name_ranks
 from actorcomm.protocol.handover import Shard, Status, choose_donors, choose_leavers
 from actorcomm.protocol.messages import Knock, Stateful, View
@@ -32,8 +32,9 @@ _NOT_ADMITTED = (
 class Custody:
     """What this rank knows about the job's state."""
 
-    def __init__(self, engine: Engine, newcomer: bool) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, newcomer: bool, takes_sigterm: bool = False) -> None:
+        self.engine, self._takes_sigterm = engine, takes_sigterm
+        self.next_step = 0
         self.newcomer = newcomer
         self.must_knock = newcomer
         # Why this rank may not start an operation: the others are elsewhere in the script.
@@ -48,14 +49,21 @@ class Custody:
         shard: Shard,
         unchanged: object,
         ends_step: bool = True,
+        step: int | None = None,
     ) -> Operation[Any]:
         """Start a sync. Its result is the state of a peer, or `unchanged` if none was needed.
 
         `export` gives this rank's state, and is called only if another rank needs it. A rank
-        drains only at a sync that `ends_step`.
+        drains only at a sync that `ends_step`. `step` numbers the next one, which by default is
+        a count of such syncs.
         """
-        drains = ends_step and self.engine.standing.is_draining
-        sync = _Sync(self, fit_text(door), export, shard, unchanged, drains)
+        if ends_step:
+            self.engine.standing.step = step = self.next_step if step is None else step
+            self.next_step = step + 1
+        if self._takes_sigterm and export is not None:
+            self._takes_sigterm = False
+            drain_on_sigterm(self._drain_if_useful)
+        sync = _Sync(self, fit_text(door), export, shard, unchanged, ends_step)
         if self.must_knock:
             self.must_knock, self.out_of_step = False, None
             self.engine.wiring.tell_node(Knock(sync.door))
@@ -63,6 +71,13 @@ class Custody:
             return self.engine.job.submit(sync.pending())
         quiet, job = exchanges.meeting(sync.door), self.engine.job
         return job.all_reduce(quiet, NO_DATA, NO_DATA, lambda _: unchanged, True, sync.pending)
+
+    def _drain_if_useful(self) -> bool:
+        standing = self.engine.standing
+        is_useful = bool(self.used_doors) and not standing.withdrawn
+        if is_useful:
+            standing.drain()
+        return is_useful or standing.has_drained
 
 
 class _Sync:
@@ -73,18 +88,27 @@ class _Sync:
         export: Callable[[], object] | None,
         shard: Shard,
         unchanged: object,
-        drains: bool,
+        ends_step: bool,
     ) -> None:
-        self._custody, self._engine, self._drains = custody, custody.engine, drains
+        self._custody, self._engine, self._ends_step = custody, custody.engine, ends_step
         self.door, self._export, self._shard, self._unchanged = door, export, shard, unchanged
         # Read once, because the first exchange must be the same if another thread takes it over.
-        self._sees_knock = export is not None and door in self._engine.waiting_doors
+        self._had_news = self._sees_knock or self._drains
+
+    @property
+    def _sees_knock(self) -> bool:
+        return self._export is not None and self.door in self._engine.waiting_doors
+
+    @property
+    def _drains(self) -> bool:
+        return self._ends_step and self._engine.standing.is_draining
 
     def has_news(self) -> bool:
         custody = self._custody
         has_state = self._export is not None or self.door in custody.used_doors
         lacks_state = has_state and self.door not in custody.held_doors
-        return custody.newcomer or lacks_state or self._sees_knock or self._drains
+        is_short = has_state and self._engine.standing.is_short
+        return custody.newcomer or lacks_state or self._had_news or is_short
 
     def pending(self) -> Pending:
         return Pending(Operation(self.door), self._run, is_sync=True)
@@ -95,11 +119,10 @@ class _Sync:
         header, result = exchanges.header_of(self.door, note), self._unchanged
         if (yield exchanges.planned(party, self.door, header, quiet, _any_news)):
             statuses = [Status(*each) for each in (yield from self._publish(self._status(), party))]
-            if any(status.sees_knock for status in statuses):
-                self._sees_knock = False
-                # A newcomer would pair its first call in a group with one from before this sync.
-                if not any((yield from self._publish(self._engine.is_short_handed, party))):
-                    yield Admission(self.door)
+            admits = any(status.sees_knock for status in statuses) or self._must_wait(statuses)
+            # A newcomer would pair its first call in a group with one from before this sync.
+            if admits and not any((yield from self._publish(self._engine.is_short_handed, party))):
+                yield Admission(self.door)
             if party.place in (leavers := choose_leavers(self.door, statuses)):
                 self._engine.drain()
                 return Raised(Drained())
@@ -110,8 +133,13 @@ class _Sync:
         return result
 
     def _publish(self, value: object, party: Party) -> Steps:
-        packed = value if isinstance(value, values.Packed) else values.pack(value, "a status")
-        return Task(self.door, partial(offers.publish, self.door, packed)).procedure(party)
+        return publish(self.door, value, party)
+
+    def _must_wait(self, statuses: Sequence[Status]) -> bool:
+        """For more ranks. One that drains has no time for that."""
+        could_admit = any(status.passes_state for status in statuses)
+        is_urgent = any(status.drains for status in statuses)
+        return self._engine.standing.is_short and could_admit and not is_urgent
 
     def _status(self) -> Status:
         custody = self._custody
@@ -119,30 +147,33 @@ class _Sync:
         used = tuple(custody.used_doors)
         holds_all = not custody.newcomer and custody.used_doors <= custody.held_doors
         news = custody.newcomer, self._sees_knock, used, self._drains, holds_all
-        return Status(self._shard, passes_state, holds, *news)
+        return Status(self._shard, passes_state, holds, *news, self._engine.standing.step)
 
     def _hand_over(self, party: Party, statuses: Sequence[Status]) -> Steps:
-        me, donors = party.place, choose_donors(self.door, statuses)
-        if None in donors:
-            return Raised(_state_lost(party.view, statuses, donors))
+        me, chosen = party.place, choose_donors(self.door, statuses)
+        donors = [donor for donor in chosen if donor is not None]
+        if len(donors) < len(chosen):
+            return Raised(_state_lost(party.view, statuses, chosen))
         # A first sync checks even without a taker, so that a job of one finds bad state too.
         wanted = {donor for donor, status in zip(donors, statuses, strict=True) if not status.holds}
-        packed, complaint = values.NOTHING, ""
+        sources = [
+            donor if donor != place and statuses[donor].passes_state else None
+            for place, donor in enumerate(donors)
+        ]
+        parcel: Parcel | InvalidArgument | None = None
         if me in wanted and self._export is not None:
             try:
-                if any(donor == me != place for place, donor in enumerate(donors)):
-                    packed = values.pack(self._export(), "state")
-                else:
-                    values.outline_of(self._export(), "state")
+                parcel = Parcel(self._export())
             except InvalidArgument as error:
-                complaint = f"on rank {party.ranks[me]}, {error}"
-        if any(complaints := (yield from self._publish(complaint, party))):
-            return Raised(InvalidArgument(next(filter(None, complaints))))
-        states = yield from self._publish(packed, party)
+                parcel = error
+        taken = yield from Handover(self.door, party, sources).run(parcel)
+        if isinstance(taken, Raised):
+            return taken
         self._take_custody(statuses)
-        donor = donors[me]
-        assert donor is not None
-        return states[donor] if donor != me and statuses[donor].passes_state else self._unchanged
+        if donors[me] != me:
+            self._engine.standing.step = step = statuses[donors[me]].step
+            self._custody.next_step = step + 1
+        return taken[0] if taken else self._unchanged
 
     def _take_custody(self, statuses: Sequence[Status]) -> None:
         custody = self._custody

@@ -166,6 +166,9 @@ class NodeSpec(Spec, frozen=True, kw_only=True):
     ] = None
     tls: Annotated[bool, Key(Flag(), "Encrypt payloads between nodes.")] = False
     min_ranks: Annotated[
+        int | None, Key(Count(1), "The job waits whenever it has fewer ranks than this.")
+    ] = None
+    start_ranks: Annotated[
         int | None, Key(Count(1), "Start once all nodes together have this many ranks.")
     ] = None
     join_timeout: Annotated[

@@ -16,7 +16,7 @@ from actorcomm.cluster.embedding import GOODBYE
 from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import start_thread
 from actorcomm.node.process import arm
-from actorcomm.protocol.job import UNKNOWN_CODE
+from actorcomm.protocol.failures import UNKNOWN_CODE
 from actorcomm.protocol.orders import FAILED
 
 

@@ -107,6 +107,7 @@ def node_options(tree: Tree) -> NodeOptions | None:
     take(node.where, "advertise", node.advertise, parse_host)
     take(node.where, "ports", node.ports, parse_ports)
     take(node.where, "min_ranks", node.min_ranks)
+    take(node.where, "start_ranks", node.start_ranks)
     take(node.where, "join_timeout", node.join_timeout)
     terms = NodeTerms(node.tls, node.node_timeout)
     take(node.where, "node_timeout", terms, field="terms")

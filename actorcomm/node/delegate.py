@@ -56,7 +56,9 @@ class Delegate:
 
     def found(self, address: Address, joining: Joining) -> None:
         options = self._options
-        coordinator = Coordinator(options.terms, options.ranks_to_start, options.restarts)
+        coordinator = Coordinator(
+            options.terms, options.ranks_to_start, options.restarts, options.min_ranks or 0
+        )
         self._replica = Replica.found(self._token, address, joining, coordinator)
 
     async def join(self, sponsor: Address, address: Address, joining: Joining) -> bool:
@@ -80,16 +82,19 @@ class Delegate:
         replica, join_timeout = self._replica, self._options.join_timeout
         assert replica is not None
         began = ticked = had_quorum = self._loop.time()
+        is_gathering = False
         while replica.fate not in ("evicted", "ended"):
             now = self._loop.time()
             if now - ticked >= TICK_S / 2:
                 replica.tick(min(now - ticked, LONGEST_TICK_S))
                 ticked = now
-            is_gathering = replica.leads and replica.coordinator.job is None
-            if is_gathering and now - began >= join_timeout:
-                replica.submit(GaveUp(join_timeout))
-                began = now
+            began = began if is_gathering else now
             self._act(replica)
+            is_gathering = replica.leads and replica.coordinator.is_gathering
+            is_in_vain = self._gate is None and replica.coordinator.needs_nodes
+            if is_gathering and (is_in_vain or now - began >= join_timeout):
+                self.submit(GaveUp(0 if is_in_vain else join_timeout))
+                began = now
             had_quorum = now if replica.fate == "member" else had_quorum
             if replica.fate == "no quorum" and (
                 replica.is_hopeless or now - had_quorum > join_timeout

@@ -30,7 +30,7 @@ def main() -> int:
         restarts=0,
         listen=None if gate is None else address_of(gate),
         join=charter.founder,
-        min_ranks=charter.size,
+        start_ranks=charter.size,
         join_timeout=JOIN_TIMEOUT_S,
         first_rank=charter.first_rank,
     )

@@ -72,7 +72,7 @@ class JobRunner:
             kwargs={"runner": self},
             restart=restart or "transient",
             significant=bool(significant),
-            shutdown=self.options.grace + WIND_UP_S,
+            shutdown=self.options.drain_grace + WIND_UP_S,
             **options,
         )
 

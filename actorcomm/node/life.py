@@ -25,7 +25,7 @@ from actorcomm.node.console import Console
 from actorcomm.node.job import JobRunner
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.tree_thread import MeshFromTree, TopEnded, TreeThread
-from actorcomm.protocol.job import name_signal
+from actorcomm.protocol.failures import name_signal
 from actorcomm.protocol.joining import Address, Refusal
 from actorcomm.protocol.orders import FAILED, End
 

@@ -11,6 +11,7 @@ from actorcomm.protocol.joining import Address, NodeTerms
 DEFAULT_RESTARTS = 3
 DEFAULT_JOIN_TIMEOUT_S = 600.0
 DEFAULT_GRACE_S = 5.0
+DEFAULT_DRAIN_S = 60.0
 DEFAULT_LINE_TIMEOUT_S = 10.0
 SHORTEST_TIMEOUT_S = 1.0
 LONGEST_TIMEOUT_S = 1e6
@@ -34,7 +35,8 @@ class NodeOptions:
     first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
     folder: str | None = None  # where the command runs, if not in the node's own
     env: Mapping[str, str] = field(default_factory=dict)
-    grace: float = DEFAULT_GRACE_S  # between passing a signal on to the ranks and killing them
+    shutdown: float | None = None  # between asking the ranks to stop and killing them
+    start_ranks: int | None = None
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join
@@ -46,8 +48,14 @@ class NodeOptions:
                 "rank, such as 0,1,cpu. A GPU may be listed more than once."
             )
         require_count("restarts", self.restarts, 0)
-        if require_count("--min-ranks", self.ranks_to_start, 1) > MAX_RANKS:
-            raise InvalidArgument(f"a job has at most {MAX_RANKS} ranks; lower --min-ranks")
+        counts = {"--min-ranks": self.min_ranks, "--start-ranks": self.start_ranks}
+        for option, count in counts.items():
+            if count is not None and require_count(option, count, 1) > MAX_RANKS:
+                raise InvalidArgument(f"a job has at most {MAX_RANKS} ranks; lower {option}")
+        if self.ranks_to_start < (self.min_ranks or 0):
+            raise InvalidArgument("--start-ranks is below --min-ranks; raise it, or leave it out")
+        if self.shutdown is not None:
+            require_number("--shutdown", self.shutdown, 0)
         limits = {"--join-timeout": self.join_timeout, "--node-timeout": self.terms.node_timeout}
         for option, seconds in limits.items():
             if (
@@ -58,7 +66,7 @@ class NodeOptions:
         needs_peers = {
             "--advertise": self.advertise is not None,
             "--ports": self.ports is not None,
-            "a --min-ranks above -n": self.ranks_to_start > self.ranks,
+            **{f"a {option} above -n": (n or 0) > self.ranks for option, n in counts.items()},
         }
         for option, is_given in needs_peers.items():
             if is_given and is_alone:
@@ -71,7 +79,17 @@ class NodeOptions:
 
     @property
     def ranks_to_start(self) -> int:
-        return max(1, self.ranks) if self.min_ranks is None else self.min_ranks
+        return self.start_ranks or self.min_ranks or max(1, self.ranks)
+
+    @property
+    def grace(self) -> float:
+        """For a rank that has got a signal."""
+        return DEFAULT_GRACE_S if self.shutdown is None else self.shutdown
+
+    @property
+    def drain_grace(self) -> float:
+        """For one that is to finish its step first."""
+        return DEFAULT_DRAIN_S if self.shutdown is None else self.shutdown
 
     @property
     def is_named_as_founder(self) -> bool:

@@ -22,7 +22,7 @@ from actorcomm.node.ranks import Ranks
 from actorcomm.node.roster import Roster
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
-from actorcomm.protocol.job import name_signal
+from actorcomm.protocol.failures import name_signal
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
 from actorcomm.protocol.messages import CutOff
 from actorcomm.protocol.orders import FAILED, REFUSED, Directory, End, Order, Signal
@@ -178,8 +178,9 @@ class Participant(Actor[Event | Order | CutOff | Again]):
 
     async def _join_job(self, leader: Address, invitation: Invitation) -> bool:
         options, say = self._options, self._console.say
-        if options.min_ranks not in (None, invitation.min_ranks):
-            say(f"the founder's --min-ranks counts, which is {invitation.min_ranks}")
+        is_given = options.min_ranks or options.start_ranks
+        if is_given and options.ranks_to_start != invitation.min_ranks:
+            say(f"the founder's options count, by which {invitation.min_ranks} ranks start the job")
         if options.restarts not in (DEFAULT_RESTARTS, invitation.restarts):
             say(f"the founder's --restarts counts, which is {invitation.restarts}")
         interface = host = local_end(leader)

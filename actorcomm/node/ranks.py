@@ -98,11 +98,11 @@ class Ranks:
     def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
         self._cut_off, self._doomed = news, set(self._processes)
-        for member in self._processes:
+        for member, process in self._processes.items():
             self._send(member, self._cut_off)
+            self._run(_kill_after(self._options.grace, process))
         for caller, _ in self._unanswered.values():
             self._switchboard.send(caller, messages.Rejected(news.why))
-        self._run(self._kill_after_grace(list(self._processes.values())))
 
     async def until_none_is_left(self) -> None:
         while self._processes:
@@ -184,13 +184,19 @@ class Ranks:
                 self._run(_hold_back(process))
 
     def _stop(self, number: int) -> None:
-        """A signal that reaches all nodes comes from the founder too, and must count once."""
-        if self._stopped_by is None:
-            self._stopped_by = number
-            self._run(self._kill_after_grace(list(self._processes.values())))
-        elif number != signal.SIGKILL:
+        """A signal that reaches all nodes comes as an order too, and must count once."""
+        if self._stopped_by is not None:
+            if number == signal.SIGKILL:
+                self._signal_all(number)
             return
-        self._signal_all(number)
+        self._stopped_by, options = number, self._options
+        for member, process in self._processes.items():
+            drains = number == signal.SIGTERM and self.roster.can_drain(member)
+            if drains:
+                self._send(member, messages.Drain(is_sigterm=True))
+            else:
+                process.signal_group(number)
+            self._run(_kill_after(options.drain_grace if drains else options.grace, process))
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():
@@ -208,10 +214,10 @@ class Ranks:
         await liveness.until_silent(context, self._keys, hello.liveness_port, timeout)
         self._report(events.Silent(hello.member, timeout))
 
-    async def _kill_after_grace(self, processes: list[Process]) -> None:
-        await asyncio.sleep(self._options.grace)
-        for process in processes:
-            process.signal_group(signal.SIGKILL)
+
+async def _kill_after(seconds: float, process: Process) -> None:
+    await asyncio.sleep(seconds)
+    process.signal_group(signal.SIGKILL)
 
 
 async def _hold_back(replacement: Process) -> None:

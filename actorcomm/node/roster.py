@@ -10,7 +10,7 @@ from typing import Any
 from actorcomm.cluster.dumps import fetch_dump
 from actorcomm.errors import InvalidArgument
 from actorcomm.protocol import events, messages, orders
-from actorcomm.protocol.job import describe_exit
+from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.messages import Member
 
 POLL_S = 0.02
@@ -24,6 +24,7 @@ class Entry:
     pid: int
     hello: messages.Hello | None = None  # of its last connect()
     has_left: bool = False
+    has_state: bool = False
     code: int | None = None
     is_behind: bool = False  # It has let a deadline pass, and has not been heard from since.
 
@@ -67,9 +68,16 @@ class Roster:
         if entry := self._entry(member):
             entry.is_behind = False
             if isinstance(message, messages.Hello):
-                entry.hello, entry.has_left = message, False
+                entry.hello, entry.has_left, entry.has_state = message, False, False
+            elif isinstance(message, messages.Stateful):
+                entry.has_state = True
             elif isinstance(message, messages.Leave):
                 entry.has_left = True
+
+    def can_drain(self, member: Member) -> bool:
+        """Whether it has been through a sync with state, and so may be expected at another."""
+        entry = self._entry(member)
+        return entry is not None and entry.is_connected and entry.has_state
 
     def settle(self, answer: messages.Finding | orders.Ruling) -> None:
         if (awaited := self._awaited.get(answer.call)) is not None and not awaited.done():
@@ -98,7 +106,7 @@ class Roster:
         return await fetch_dump(entry.pid, *source) if source and entry.is_connected else []
 
     async def replace(self, entry: Entry, timeout: float) -> Entry:
-        """The founder decides, since only it knows the whole job. Raises TimeoutError."""
+        """The coordinator decides, since it knows the whole job. Raises TimeoutError."""
         rank, call = entry.member.rank, next(self._numbers)
         self._report(events.Recall(call, entry.member))
         async with asyncio.timeout(timeout):

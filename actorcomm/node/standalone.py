@@ -52,7 +52,7 @@ def _for_ranks(setup: Setup, group: RanksSpec, tree: Tree) -> NodeOptions:
         options,
         folder=folder,
         env=group.env | lodging.to_environment(),
-        grace=options.grace if group.shutdown is None else group.shutdown,
+        shutdown=group.shutdown,
     )
 
 

@@ -7,7 +7,8 @@ from itertools import groupby
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import events
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
-from actorcomm.protocol.job import Job, name_signal
+from actorcomm.protocol.failures import last_words, name_signal
+from actorcomm.protocol.job import Job
 from actorcomm.protocol.joining import FOUNDER, NodeTerms
 from actorcomm.protocol.messages import DEFAULT_FAILURE_TIMEOUT_S
 from actorcomm.protocol.orders import (
@@ -27,7 +28,6 @@ from actorcomm.protocol.orders import (
 MAX_RANKS = 8192
 MAX_NODES = 1024
 SHORTEST_NODE_TIMEOUT_S = 1.0
-MAX_LISTED_FAILURES = 10
 
 
 class Coordinator:
@@ -36,8 +36,10 @@ class Coordinator:
     Every node has a copy, in a job on one host too.
     """
 
-    def __init__(self, terms: NodeTerms, min_ranks: int, restarts: int) -> None:
-        self.terms, self._min_ranks, self._restarts = terms, min_ranks, restarts
+    def __init__(self, terms: NodeTerms, start_ranks: int, restarts: int, floor: int = 0) -> None:
+        """The job starts with `start_ranks`, and waits whenever it has fewer than `floor`."""
+        self.terms, self._start_ranks, self._restarts = terms, start_ranks, restarts
+        self._floor = floor
         self.next_node = FOUNDER
         self.job: Job | None = None  # until enough ranks have gathered
         self._nodes: dict[int, events.Joining] = {}  # those that take orders
@@ -57,6 +59,16 @@ class Coordinator:
     def node_timeout(self) -> float:
         chosen = self.terms.node_timeout or self._failure_timeout or DEFAULT_FAILURE_TIMEOUT_S
         return max(chosen, SHORTEST_NODE_TIMEOUT_S)
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether it waits for more ranks, to start or to go on."""
+        return self.job is None or self.job.is_waiting
+
+    @property
+    def needs_nodes(self) -> bool:
+        """Whether replacements alone cannot end that wait."""
+        return self.job is None or self.job.process_count < self._floor
 
     def objection(self, joining: events.Joining) -> str | None:
         """Why this node may not join, if there is a reason."""
@@ -97,6 +109,10 @@ class Coordinator:
     def _size(self) -> int:
         return self.job.size if self.job else sum(node.ranks for node in self._nodes.values())
 
+    @property
+    def _start_flag(self) -> str:
+        return "--min-ranks" if self._floor == self._start_ranks else "--start-ranks"
+
     def _react(self, node: int, event: events.Event) -> None:
         job = self.job
         match event:
@@ -111,9 +127,17 @@ class Coordinator:
                 self._lose(node)
             case events.GaveUp(seconds) if job is None:
                 why = (
-                    f"only {self._size} of {self._min_ranks} ranks came in {seconds:g} s; start "
-                    "the other nodes, lower --min-ranks, or raise --join-timeout"
+                    f"only {self._size} of {self._start_ranks} ranks came in {seconds:g} s; start "
+                    f"the other nodes, lower {self._start_flag}, or raise --join-timeout"
                 )
+                self._end(End(FAILED, (why,)))
+            case events.GaveUp(seconds) if job is not None and job.is_waiting:
+                why = (
+                    f"none came in {seconds:g} s; raise --join-timeout"
+                    if seconds
+                    else "none can be replaced; raise --restarts"
+                )
+                why = f"the job has fewer than {self._floor} ranks, and {why} or lower --min-ranks"
                 self._end(End(FAILED, (why,)))
             case events.Calling(call, member, terms, failure_timeout) if job is not None:
                 self._failure_timeout = max(failure_timeout, self._failure_timeout or 0)
@@ -153,10 +177,10 @@ class Coordinator:
                 who = name_ranks(range(first, self.job.size))
                 self._tell_all(Say(f"the job is running, so {who} will come in at a sync(state)"))
             self._route(self.job, spawns)
-        elif self._size >= self._min_ranks:
+        elif self._size >= self._start_ranks:
             nodes = sorted(self._nodes.items(), key=lambda item: item[1].first_rank or 0)
             places = [number for number, each in nodes for _ in range(each.ranks)]
-            self.job = Job(len(places), self._restarts, places)
+            self.job = Job(len(places), self._restarts, places, self._floor)
             self._publish_directory()
             self._route(self.job, self.job.start())
         else:
@@ -200,9 +224,9 @@ class Coordinator:
                 if job is None:
                     self._say_who_is_missing()
         if job is not None and job.ended:
-            self._end(End(job.exit_code, _list_failures(job) if job.exit_code else ()))
+            self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
         elif job is not None and self._is_adopted and any(each.code for each in job.failures):
-            self._end(End(FAILED, _list_failures(job)))
+            self._end(End(FAILED, last_words(job.failures)))
 
     def _remove(self, node: int) -> None:
         self._leaving.pop(node, None)
@@ -234,7 +258,7 @@ class Coordinator:
             self._tell(node, Directory(node, addresses))
 
     def _say_who_is_missing(self) -> None:
-        count = f"{self._size} of {self._min_ranks} ranks (--min-ranks)"
+        count = f"{self._size} of {self._start_ranks} ranks ({self._start_flag})"
         self._tell_all(Say(f"waiting for more nodes: the job has {count}"))
 
     def _name(self, node: int) -> str:
@@ -251,13 +275,3 @@ def _bundle(orders: list[Order | Send]) -> list[Order]:
             members = tuple(order.member for order in run if isinstance(order, Send))
             bundled.append(Deliver(members, message))
     return bundled
-
-
-def _list_failures(job: Job) -> tuple[str, ...]:
-    lines = ["the job failed. First cause first:"]
-    for failure in job.failures[:MAX_LISTED_FAILURES]:
-        fate = " (replaced)" if failure.replaced else ""
-        lines.append(f"  rank {failure.member.rank} {failure.cause}{fate}")
-    if len(job.failures) > MAX_LISTED_FAILURES:
-        lines.append(f"  and {len(job.failures) - MAX_LISTED_FAILURES} more")
-    return tuple(lines)

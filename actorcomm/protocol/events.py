@@ -55,7 +55,7 @@ class Lost(Message, frozen=True):
 
 
 class GaveUp(Message, frozen=True):
-    """The time for gathering the job's first ranks is over."""
+    """The time for gathering ranks is over."""
 
     seconds: float
 

@@ -15,6 +15,7 @@ class Status(NamedTuple):
     used_doors: tuple[str, ...]
     drains: bool = False
     holds_all: bool = True  # the state of every door
+    step: int = 0
 
 
 def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:

@@ -8,60 +8,14 @@ from dataclasses import dataclass, field
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.failures import Failure, Session, describe_exit, without_old_ones
 from actorcomm.protocol.membership import Membership
-from actorcomm.protocol.messages import LEFT, Member, NoHolder, Terms
-from actorcomm.protocol.stalls import Stalls
-
-UNKNOWN_CODE = 257  # of a process that is not its node's child; a shell sees 1
-
-
-def name_signal(number: int) -> str:
-    names = {int(known): known.name for known in signal.Signals}
-    return names.get(number, f"signal {number}")
-
-
-def describe_exit(code: int) -> str:
-    if code == UNKNOWN_CODE:
-        return "has died"
-    return f"exited with code {code}" if code >= 0 else f"was killed by {name_signal(-code)}"
-
-
-@dataclass
-class _Session:
-    membership: Membership
-    terms: Terms | None = None
-    stateful: bool = False
-    last_used_view: int = 0  # by the ranks that have ended well
-    _stalls: Stalls = field(default_factory=lambda: Stalls(0))
-
-    @property
-    def stalls(self) -> Stalls:
-        if self._stalls.view != self.membership.view.number:
-            self._stalls = Stalls(self.membership.view.number)
-        return self._stalls
-
-
-@dataclass
-class Failure:
-    member: Member
-    cause: str
-    session: _Session
-    view: int  # the last one that it was in; 0 for a newcomer that never got in
-    crashed: bool  # its own code failed, as opposed to its being killed
-    replaceable: bool = True
-    replaced: bool = False
-    code: int | None = None  # None while the process is still on its way out
-
-    @property
-    def forgiven(self) -> bool:
-        """Whether the job went on to its end in spite of this."""
-        went_on = self.session.last_used_view > self.view
-        return self.replaced or (went_on and not self.crashed)
+from actorcomm.protocol.messages import LEFT, MAX_RETRIES, Member, NoHolder, Terms
 
 
 @dataclass
 class _Process:
-    session: _Session
+    session: Session
     is_newcomer: bool = False  # a replacement, or a rank of a node that joined late
     connected: bool = False
     has_left: bool = False
@@ -77,10 +31,11 @@ class Job:
     size: int
     restarts: int
     nodes: list[int] = field(default_factory=list)  # each rank's node; by default all are on node 0
+    floor: int = 0  # --min-ranks
     failures: list[Failure] = field(default_factory=list)  # in the order in which they happened
     stopping: bool = False
     _processes: dict[Member, _Process] = field(default_factory=dict)
-    _sessions: dict[int, _Session] = field(default_factory=dict)
+    _sessions: dict[int, Session] = field(default_factory=dict)
     _restarts_used: Counter[int] = field(default_factory=Counter)
     _closed_nodes: set[int] = field(default_factory=set)
 
@@ -91,6 +46,15 @@ class Job:
     def can_admit(self) -> bool:
         """Whether any member is left to let a newcomer in."""
         return bool(self._newest_session().membership.remaining)
+
+    @property
+    def is_waiting(self) -> bool:
+        """For enough ranks to go on with."""
+        return self._newest_session().membership.awaited_door is not None
+
+    @property
+    def process_count(self) -> int:
+        return len(self._processes)
 
     @property
     def ended(self) -> bool:
@@ -186,17 +150,24 @@ class Job:
                 return session.membership.report(member, view, progress) + self._replace()
             case messages.Break(view):
                 return session.membership.break_off(view)
-            case messages.Arrived() | messages.Stalled() if process.condemned_for is not None:
+            case _ if isinstance(message, messages.Trouble) and process.condemned_for is not None:
                 pass  # Or two ranks that wait for each other would both be removed.
             case messages.Arrived(view, group, exchange) if view == session.stalls.view:
                 session.stalls.arrive(member, group, exchange)
             case messages.Knock(door):
                 return session.membership.knock(member, door)
             case messages.Admit(view, door):
-                return session.membership.admit(view, door)
+                session.stateful = True
+                return session.membership.admit(view, door) + self._replace()
             case messages.Stateful():
                 session.stateful = True
                 return self._replace()
+            case messages.Draining():
+                return session.membership.drain(member)
+            case messages.Resumed():
+                return session.membership.resume(message)
+            case messages.Severed():
+                return self._severed(member, session.membership, message)
             case messages.Stalled():
                 return self._stalled(member, session, message)
             case messages.Note():
@@ -235,14 +206,14 @@ class Job:
             actions += other.membership.remove(member, cause)
         return actions + self._replace() + self._release_newcomers(code == 0)
 
-    def _open_session(self, number: int, founders: list[Member]) -> _Session:
-        self._sessions[number] = _Session(Membership(number, founders, self.nodes))
+    def _open_session(self, number: int, founders: list[Member]) -> Session:
+        self._sessions[number] = Session(Membership(number, founders, self.nodes, self.floor))
         return self._sessions[number]
 
-    def _newest_session(self) -> _Session:
+    def _newest_session(self) -> Session:
         return self._sessions[max(self._sessions)]
 
-    def _session_to_join(self, process: _Process) -> _Session:
+    def _session_to_join(self, process: _Process) -> Session:
         if not process.has_left:
             return process.session
         number = process.session.membership.session + 1
@@ -268,6 +239,8 @@ class Job:
         else:
             interrupted = self.nodes[member.rank] in self._closed_nodes
             actions = self._fail(member, process, cause, crashed=not interrupted)
+            if process.failure and self._restarts_used[member.rank] >= self.restarts > 0:
+                process.failure.traceback = leave.traceback
         process.connected, process.has_left = False, True
         actions += session.membership.leave(member, cause, leave.view, leave.progress)
         return actions + self._replace() + self._release_newcomers(leave.error is None)
@@ -277,7 +250,7 @@ class Job:
         view = current.number if member in current.members else 0
         process.failure = Failure(member, cause, process.session, view, crashed)
         process.failure.replaceable = not process.has_left
-        self.failures.append(process.failure)
+        self.failures = [*without_old_ones(self.failures), process.failure]
         return [] if self.stopping else [Say(f"rank {member.rank} {cause}")]
 
     def _replace(self) -> list[Action]:
@@ -322,10 +295,27 @@ class Job:
         if unused and not self.stopping:
             notice = (
                 f"stopping {name_ranks(unused)}, which came late: the job ended before a "
-                "sync(state) let newcomers in. Use --min-ranks to have it wait for all nodes"
+                "sync(state) let newcomers in. Use --start-ranks to have it wait for all nodes"
             )
             actions.insert(0, Say(notice))
         return actions
+
+    def _severed(
+        self, member: Member, membership: Membership, news: messages.Severed
+    ) -> list[Action]:
+        peers = [each for each in membership.remaining if each.rank == news.peer]
+        if news.view != membership.view.number or membership.is_changing or not peers:
+            return []
+        if self._processes[peers[0]].condemned_for is not None:
+            return []
+        if news.retries >= MAX_RETRIES:
+            cause = f"was removed because its link to rank {member.rank} kept breaking"
+            return self.condemn(peers[0], f"{cause} in {news.operation}")
+        notice = (
+            f"the link between {name_ranks(sorted([member.rank, news.peer]))} broke; "
+            f"{news.operation} starts again (retry {news.retries + 1} of {MAX_RETRIES})"
+        )
+        return [Say(notice), *membership.renew(news.view)]
 
     def _wedged(
         self, member: Member, membership: Membership, news: messages.Wedged
@@ -336,7 +326,7 @@ class Job:
             return []
         return self.condemn(member, f"was removed because {news.cause}")
 
-    def _stalled(self, waiter: Member, session: _Session, stall: messages.Stalled) -> list[Action]:
+    def _stalled(self, waiter: Member, session: Session, stall: messages.Stalled) -> list[Action]:
         membership = session.membership
         if waiter not in membership.view.members:
             kind = "replacement of" if waiter.incarnation else "newcomer"

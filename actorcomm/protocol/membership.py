@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from actorcomm.protocol.actions import Action, Retire, Send
+from actorcomm.protocol.actions import Action, Retire, Say, Send
+from actorcomm.protocol.chronicle import DRAINED, JOINED, Chronicle
 from actorcomm.protocol.messages import (
+    LEFT,
     Farewell,
     Group,
     Halt,
@@ -17,6 +19,7 @@ from actorcomm.protocol.messages import (
     Member,
     Note,
     Progress,
+    Resumed,
     View,
     Waiting,
     Welcome,
@@ -67,9 +70,17 @@ class Membership:
     committed nothing, so no change waits for it.
     """
 
-    def __init__(self, session: int, founders: Sequence[Member], nodes: Sequence[int] = ()) -> None:
-        """`nodes` has each rank's, and may grow. Without it, all are on node 0."""
-        self.session, self._nodes = session, nodes
+    def __init__(
+        self, session: int, founders: Sequence[Member], nodes: Sequence[int] = (), floor: int = 0
+    ) -> None:
+        """`nodes` has each rank's, and may grow. Without it, all are on node 0.
+
+        With fewer members than `floor`, a sync that could admit more waits until it can.
+        """
+        self.session, self._nodes, self._floor = session, nodes, floor
+        self.awaited_door: str | None = None  # at which the members wait for more ranks
+        self._draining: set[Member] = set()
+        self._chronicle = Chronicle()
         self.view = self._make_view(1, founders)
         self._founders = self.view.members
         self._connected: set[Member] = set()
@@ -101,7 +112,7 @@ class Membership:
             return [Send(member, Welcome(self.session, expected, late=True))]
         actions: list[Action] = [
             Send(member, Welcome(self.session, self._founders, late=False)),
-            Send(member, self._install(member, {}, self._has_broken)),
+            Send(member, self._install(member, {}, self._has_broken, None)),
         ]
         if self._doors:  # A late node's rank can be quicker than a founder.
             actions.append(Send(member, self._waiting()))
@@ -113,15 +124,33 @@ class Membership:
         if member in self.view.members:
             return []
         self._doors[member] = door
-        return self._announce_doors()
+        return self._announce_doors() + self._stop_waiting()
+
+    def drain(self, member: Member) -> list[Action]:
+        self._draining.add(member)
+        return self._stop_waiting()
+
+    def resume(self, resumed: Resumed) -> list[Action]:
+        line = self._chronicle.tell(resumed)
+        return [] if line is None else [Say(line)]
 
     def admit(self, view: int, door: str) -> list[Action]:
         if view != self.view.number:
             return []
+        ready = len(self.view.members) + sum(each == door for each in self._doors.values())
+        is_urgent = self._change is not None or not self._draining.isdisjoint(self.view.members)
+        if ready < self._floor and not is_urgent:
+            is_news, self.awaited_door = self.awaited_door is None, door
+            count = f"{len(self.view.members)} of {self._floor} ranks (--min-ranks)"
+            return [Say(f"waiting for more ranks: the job has {count}")] if is_news else []
         # The members wait for a new view, so they get one even if the newcomer has died since.
         change, actions = self._begin_change()
         change.door = door
         return actions
+
+    def renew(self, view: int) -> list[Action]:
+        """The same members get fresh links."""
+        return self._begin_change()[1] if view == self.view.number else []
 
     def break_off(self, view: int) -> list[Action]:
         if view != self.view.number:
@@ -153,12 +182,15 @@ class Membership:
     def remove(self, member: Member, cause: str) -> list[Action]:
         """Take out a member or a waiting newcomer. One that is already out changes nothing."""
         self._connected.discard(member)
+        has_drained = cause == LEFT and member in self._draining
+        self._draining.discard(member)
         if self._doors.pop(member, None) is not None:
             return self._announce_doors()
         if member not in self.remaining:
             return []
         self._causes.pop(member.rank, None)
         self._causes[member.rank] = cause
+        self._chronicle.note(self.view.number + 1, member.rank, DRAINED if has_drained else cause)
         change, actions = self._begin_change()
         change.gone.add(member)
         return actions + self._finish_change()
@@ -171,11 +203,17 @@ class Membership:
     def _reachable(self) -> list[Member]:
         return [member for member in self.remaining if member in self._connected]
 
-    def _install(self, member: Member, settled: Mapping[Group, int], breaks: bool) -> Install:
+    def _stop_waiting(self) -> list[Action]:
+        return [] if self.awaited_door is None else self.admit(self.view.number, self.awaited_door)
+
+    def _install(
+        self, member: Member, settled: Mapping[Group, int], breaks: bool, timekeeper: int | None
+    ) -> Install:
         own = [
             item for item in settled.items() if not item[0].ranks or member.rank in item[0].ranks
         ]
-        return Install(self.view, tuple(own), tuple(self._causes.items()), breaks)
+        causes, is_short = tuple(self._causes.items()), len(self.view.members) < self._floor
+        return Install(self.view, tuple(own), causes, breaks, is_short, timekeeper)
 
     def _waiting(self) -> Waiting:
         return Waiting(tuple(sorted(set(self._doors.values()))))
@@ -187,7 +225,7 @@ class Membership:
     def _begin_change(self) -> tuple[_Change, list[Action]]:
         if self._change is not None:
             return self._change, []
-        self._change = _Change()
+        self._change, self.awaited_door = _Change(), None
         return self._change, [Send(member, Halt(self.view.number)) for member in self._reachable()]
 
     def _finish_change(self) -> list[Action]:
@@ -200,6 +238,7 @@ class Membership:
         admitted = [
             member for member, door in self._doors.items() if survivors and door == change.door
         ]
+        timekeeper = next((member.rank for member in self._reachable()), None)
         retired = Retire(self.session, self.view.number)
         self.view = self._make_view(self.view.number + 1, survivors + admitted)
         self._change = None
@@ -207,7 +246,8 @@ class Membership:
         if admitted:
             for member in admitted:
                 del self._doors[member]
+                self._chronicle.note(self.view.number, member.rank, JOINED)
             actions += self._announce_doors()
         for member in self._reachable():
-            actions.append(Send(member, self._install(member, settled, change.breaks)))
+            actions.append(Send(member, self._install(member, settled, change.breaks, timekeeper)))
         return [*actions, *(Send(member, Farewell()) for member in change.leavers), retired]

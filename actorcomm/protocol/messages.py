@@ -6,6 +6,7 @@ from msgspec import Struct
 
 PROTOCOL_VERSION = 1
 DEFAULT_FAILURE_TIMEOUT_S = 5.0
+MAX_RETRIES = 3  # of one operation, over links that break
 
 OnFailure = Literal["raise", "shrink"]
 Verb = Literal["status", "stacks", "restart"]
@@ -107,6 +108,29 @@ class Stateful(Message, frozen=True):
     """The job has state to hand to a replacement."""
 
 
+class Draining(Message, frozen=True):
+    """This rank will leave at its next sync, so that one must not wait for more ranks."""
+
+
+class Resumed(Message, frozen=True):
+    """The view's timekeeper can go on. It says so again after the view's first sync."""
+
+    view: int
+    size: int
+    step: int
+    seconds: float
+    has_synced: bool
+
+
+class Severed(Message, frozen=True):
+    """A link to that rank has broken. The operation has had `retries` with these members."""
+
+    view: int
+    peer: int
+    operation: str
+    retries: int
+
+
 class Arrived(Message, frozen=True):
     """This rank waits in an exchange, so it is not to blame for the others' waiting there."""
 
@@ -147,6 +171,7 @@ class Leave(Message, frozen=True):
     progress: tuple[Progress, ...]
     last_used_view: int  # the last one in which an operation ran or raised
     error: str | None
+    traceback: str = ""
 
 
 class Finding(Message, frozen=True):
@@ -187,6 +212,8 @@ class Install(Message, frozen=True):
     settled: tuple[tuple[Group, int], ...]  # how many in each group that had any
     causes: tuple[tuple[int, str], ...]  # why each rank last went, oldest first
     breaks: bool = False  # A member has sent `Break`.
+    is_short: bool = False  # of --min-ranks
+    timekeeper: int | None = None  # the rank that is to send `Resumed`
 
 
 class Waiting(Message, frozen=True):
@@ -195,6 +222,8 @@ class Waiting(Message, frozen=True):
 
 class Drain(Message, frozen=True):
     """Leave at the next sync."""
+
+    is_sigterm: bool = False
 
 
 class NoHolder(Message, frozen=True):
@@ -212,8 +241,9 @@ class Farewell(Message, frozen=True):
     """The others have stopped reading this rank's buffers."""
 
 
+Trouble = Arrived | Stalled | Severed | Wedged
 ToNode = (
-    Hello | Report | Break | Knock | Admit | Stateful | Arrived | Stalled | Note | Wedged | Leave
+    Hello | Report | Break | Knock | Admit | Stateful | Draining | Resumed | Trouble | Note | Leave
 ) | Finding
 News = Halt | Install | Waiting | Drain | CutOff | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | Probe | News

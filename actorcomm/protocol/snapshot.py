@@ -7,8 +7,10 @@ import msgpack
 import msgspec
 
 from actorcomm.protocol import (
+    chronicle,
     coordinator,
     events,
+    failures,
     job,
     joining,
     journal,
@@ -18,9 +20,10 @@ from actorcomm.protocol import (
     stalls,
 )
 
+_STATES = chronicle, coordinator, failures, job, journal, membership, stalls
 _CLASSES: dict[str, Any] = {
     name: kind
-    for module in (coordinator, events, job, joining, journal, membership, messages, orders, stalls)
+    for module in (*_STATES, events, joining, messages, orders)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and kind.__module__.startswith(f"{__package__}.")
 } | {kind.__name__: kind for kind in (tuple, list, set, dict, collections.Counter)}

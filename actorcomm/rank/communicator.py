@@ -42,7 +42,7 @@ class Communicator:
     def __init__(self, tree: RankTree, group: tuple[Channel, Custody] | None = None) -> None:
         self._tree, self._engine = tree, tree.engine
         if group is None:
-            group = tree.engine.job, Custody(tree.engine, newcomer=tree.welcome.late)
+            group = tree.engine.job, Custody(tree.engine, tree.welcome.late, tree.is_supervised)
         self._channel, self._custody = group
         self._rank = tree.engine.standing.member.rank
         self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message))
@@ -243,7 +243,7 @@ class Communicator:
 
         The others go on, and nothing raises there. Any thread or signal handler may call it.
         """
-        self._engine.standing.is_draining = True
+        self._engine.standing.drain()
 
     def shared_empty(self, shape: int | Iterable[int], dtype: npt.DTypeLike = np.float32) -> Array:
         """An array that peers on this host read directly, which saves `all_reduce` a copy."""
@@ -328,4 +328,6 @@ class Communicator:
         # Bad state should show long before a recovery needs it, without a cost in every step.
         if self._stateful_syncs > 1 and self._stateful_syncs.bit_count() == 1:
             values.outline_of(state, "state")
-        return self._custody.sync("sync()", lambda: state, checked, state)
+        step = state.get("step") if isinstance(state, dict) else None
+        step = step if type(step) is int and 0 <= step < 1 << 63 else None
+        return self._custody.sync("sync()", lambda: state, checked, state, step=step)

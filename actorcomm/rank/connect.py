@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.arrays.devices import parse_device
+from actorcomm.comm.termination import die_on_sigterm
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
@@ -123,6 +124,7 @@ class Connection:
         self._tree = None
         _open.pop(self, None)
         tree.stop()
+        die_on_sigterm()
 
     def _forsake(self) -> None:
         tree, self._tree = self._tree, None

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
 from actorcomm.cluster.heartbeat import Heartbeat, StallClock
-from actorcomm.cluster.uplink import Uplink
+from actorcomm.cluster.uplink import NodeUplink, Uplink
 from actorcomm.comm.actor import CommunicatorActor, Submitted
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.engine import Engine
@@ -32,6 +32,7 @@ from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
 
 MAX_CAUSE_CHARACTERS = 500
+MAX_TRACEBACK_CHARACTERS = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class RankTree:
     engine: Engine
     supervisor: Supervisor
     welcome: Welcome
+    is_supervised: bool  # by a node of ours, under which a job can outlive this rank
 
     def __init__(self, venue: Venue, settings: Settings) -> None:
         self._venue, self._settings = venue, settings
@@ -123,6 +125,8 @@ class RankTree:
                 uplink = self._venue.open_uplink()
                 stack.callback(uplink.close)
                 settings = self._settings
+                is_ours = isinstance(uplink, NodeUplink)
+                self.is_supervised = is_ours and settings.terms.transport != "mpi"
                 self.welcome = await uplink.join(settings.terms, settings.failure_timeout)
                 workers = {name: Worker(f"actorcomm {name}") for name in _WORKING_ACTORS}
                 stack.callback(_stop_all, workers.values())
@@ -198,7 +202,8 @@ class RankTree:
         view = 0 if standing.view is None else standing.view.number
         cause = None if self._cause is None else _describe(self._cause)
         await uplink.leave(
-            Leave(view, progress, standing.last_used_view, cause), self._settings.op_timeout
+            Leave(view, progress, standing.last_used_view, cause, _trace(self._cause)),
+            self._settings.op_timeout,
         )
         why = "" if cause is None else f" after {cause}"
         closed = Disconnected(
@@ -215,6 +220,11 @@ _WORKING_ACTORS = ("compressor", "optimizer", "communicator")
 def _stop_all(workers: Iterable[Worker]) -> None:
     for worker in workers:
         worker.stop()
+
+
+def _trace(error: BaseException | None) -> str:
+    text = "" if error is None else "".join(traceback.format_exception(error))
+    return text[-MAX_TRACEBACK_CHARACTERS:].encode(errors="replace").decode()
 
 
 def _describe(error: BaseException) -> str:

@@ -61,6 +61,10 @@ class SimulatedLane:
     def moved(self) -> int:
         return sum(stream.moved() for stream in self._used)
 
+    @property
+    def severed(self) -> list[int]:
+        return []
+
     def connect(self, peers: Set[int]) -> bool:
         return True
 

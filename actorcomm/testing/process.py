@@ -36,6 +36,9 @@ class Process(Platform):
             )
         return loop
 
+    def now(self) -> float:
+        return self.scheduler.now
+
     def spawn(self, name: str, body: Action) -> Fiber:
         def enter() -> None:
             this_thread.platform = self

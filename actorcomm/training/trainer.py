@@ -171,7 +171,9 @@ class ArrayTrainer:
         if self._cursor.position == 0 and self._cursor.step:
             values.outline_of(self.extra, "extra")  # It should fail now, and not in a recovery.
         state = yield from outcome(
-            self._comm._custody.sync(door, partial(self._export, end), None, None)
+            self._comm._custody.sync(
+                door, partial(self._export, end), None, None, step=self._cursor.step
+            )
         )
         if state is not None:
             yield from outcome(self._ask(Import(self._model, state["model"])))

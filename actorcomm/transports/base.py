@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
 
 
 class Transport(Protocol):
-    """One member's end of one group in one view. Any thread may call `halt` and `absent`."""
+    """One member's end of one group in one view. Any thread may halt it, or ask who is absent."""
 
     @property
     def in_progress(self) -> bool:
@@ -95,6 +95,9 @@ class Transport(Protocol):
 
     def absent(self) -> list[int]:
         """The places of the members that this one may be waiting for."""
+
+    def severed(self) -> list[int]:
+        """The places of those to which a TCP link has broken."""
 
     def release(self) -> None:
         """Let go of what the node keeps for this transport, before its view has ended."""

@@ -1,27 +1,30 @@
 """Carries the letters of `send` and `recv`, on the rank's loop.
 
 Each sender has a link of its own to each receiver, which outlasts views. Letters go one way on it,
-and a byte comes back for each that has arrived.
+and a byte comes back for each that has arrived. If a link breaks, the rest are sent again on a new
+one, and the receiver drops what it has had.
 """
 
 import asyncio
 import contextlib
-import select
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from actorcomm.arrays._native import Link
 from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.arrays.sides import flat_bytes
-from actorcomm.protocol.messages import Member
+from actorcomm.errors import Disconnected
+from actorcomm.protocol.messages import MAX_RETRIES, Member
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.links import Opening
+from actorcomm.transports.stream import Stream, Wanted
 
-MAX_TURNS = 16  # of reading and writing, before the loop gets one
-_LENGTHS = struct.Struct("<QQ")
+REDIAL_PAUSE_S = 0.5  # Most links break because a rank has died, which is known by then.
+_HEAD = struct.Struct("<QQQ")  # a letter's number, and the lengths of its two parts
 
 
 class Letter(NamedTuple):
@@ -56,76 +59,13 @@ class Courier(Protocol):
     def close(self) -> None: ...
 
 
-_Wanted = Iterator[memoryview | None]  # the buffers to fill, one by one; None for "not now"
-
-
-class _Stream:
-    """Keeps a link's bytes moving in both directions, without ever blocking the loop."""
-
-    def __init__(self, wanted: Callable[["_Stream"], _Wanted], mailroom: Mailroom) -> None:
-        self.link: Link | None = None
-        self.outgoing: deque[memoryview] = deque()
-        self.unconfirmed: deque[Callable[[], None]] = deque()
-        self._wanted, self._mailroom = wanted(self), mailroom
-        self._incoming: memoryview | None = None
-        self._loop, self._events = asyncio.get_running_loop(), 0
-
-    def pump(self) -> None:
-        try:
-            for _ in range(MAX_TURNS):
-                if (link := self.link) is None:
-                    return
-                if not self._read(link) | self._write(link):
-                    events = link.doze(self._incoming is not None, bool(self.outgoing))
-                    if events >= 0:
-                        self._watch(link, events)
-                        return
-            self._loop.call_soon(self.pump)
-        except Exception as error:
-            self.close()
-            self._mailroom.fail(error)
-
-    def close(self) -> None:
-        if self.link is not None:
-            self._watch(self.link, 0)
-        self.link = None
-        self.outgoing.clear()
-
-    def _read(self, link: Link) -> bool:
-        if self._incoming is None:
-            self._incoming = next(self._wanted)
-        moved = False
-        while (buffer := self._incoming) is not None:
-            done = link.read(buffer)
-            moved |= done > 0
-            if done < len(buffer):
-                self._incoming = buffer[done:]
-                break
-            self._incoming = next(self._wanted)
-            if self.outgoing:
-                break
-        return moved
-
-    def _write(self, link: Link) -> bool:
-        moved = False
-        while self.outgoing:
-            done = link.write(self.outgoing[0])
-            moved |= done > 0
-            if done < len(self.outgoing[0]):
-                self.outgoing[0] = self.outgoing[0][done:]
-                break
-            self.outgoing.popleft()
-        return moved
-
-    def _watch(self, link: Link, events: int) -> None:
-        loop, changed = self._loop, events ^ self._events
-        if changed & select.POLLIN:
-            reads = events & select.POLLIN
-            loop.add_reader(link.fd, self.pump) if reads else loop.remove_reader(link.fd)
-        if changed & select.POLLOUT:
-            writes = events & select.POLLOUT
-            loop.add_writer(link.fd, self.pump) if writes else loop.remove_writer(link.fd)
-        self._events = events
+@dataclass(slots=True)
+class _Outbox:
+    route: Route
+    stream: Stream | None = None
+    unconfirmed: deque[tuple[list[memoryview], Callable[[], None]]] = field(default_factory=deque)
+    sent: int = 0
+    redials: int = 0  # since a letter last arrived
 
 
 class LinkCourier:
@@ -141,40 +81,69 @@ class LinkCourier:
     ) -> None:
         self._member, self._broker, self._tcp_only = member, broker, tcp_only
         self._pool, self._mailroom, self._loop = pool, mailroom, asyncio.get_running_loop()
-        self._to: dict[Member, _Stream] = {}
-        self._from: dict[Member, _Stream] = {}
+        self._to: dict[Member, _Outbox] = {}
+        self._from: dict[Member, Stream] = {}
+        self._delivered: dict[Member, int] = {}
         self._openings: dict[Member | None, Opening] = {}  # None is the wait for the next caller
         self._accept()
 
     def send(self, to: Member, route: Route, letter: Letter, arrived: Callable[[], None]) -> None:
-        if (stream := self._to.get(to)) is None:
-            stream = self._to[to] = _Stream(_confirmations, self._mailroom)
-            caller, node = _name(self._member), route.to_node
-            tcp = self._tcp_only or node != route.from_node
-            self._await(to, Opening(self._broker, f"post/{_name(to)}", caller, node, tcp))
-        head = _LENGTHS.pack(len(letter.envelope), letter.data.nbytes) + letter.envelope
-        stream.outgoing.extend([memoryview(head), flat_bytes(letter.data).data])
-        stream.unconfirmed.append(arrived)
-        stream.pump()
+        if (outbox := self._to.get(to)) is None:
+            outbox = self._to[to] = _Outbox(route)
+        outbox.sent += 1
+        head = _HEAD.pack(outbox.sent, len(letter.envelope), letter.data.nbytes) + letter.envelope
+        parts = [memoryview(head), flat_bytes(letter.data).data]
+        outbox.unconfirmed.append((parts, arrived))
+        if outbox.stream is None:
+            self._dial(to, outbox)
+        else:
+            outbox.stream.outgoing.extend(parts)
+            outbox.stream.pump()
 
     def resume(self) -> None:
         for stream in list(self._from.values()):
             self._loop.call_soon(stream.pump)
 
     def moved(self, rank: int) -> int:
-        streams = (*self._to.items(), *self._from.items())
-        return sum(s.link.moved for member, s in streams if s.link and member.rank == rank)
+        streams = (*((to, box.stream) for to, box in self._to.items()), *self._from.items())
+        return sum(s.link.moved for member, s in streams if s and s.link and member.rank == rank)
 
     def forget(self, member: Member) -> None:
         self._stop_awaiting(member)
-        for streams in (self._to, self._from):
-            if (stream := streams.pop(member, None)) is not None:
+        self._delivered.pop(member, None)
+        outbox = self._to.pop(member, None)
+        for stream in (outbox.stream if outbox else None, self._from.pop(member, None)):
+            if stream is not None:
                 stream.close()
 
     def close(self) -> None:
         self._stop_awaiting(None)
         for member in {*self._to, *self._from}:
             self.forget(member)
+
+    def _dial(self, to: Member, outbox: _Outbox) -> None:
+        def severed() -> None:
+            self._loop.call_later(REDIAL_PAUSE_S, self._redial, to, outbox)
+
+        stream = outbox.stream = Stream(
+            partial(_confirmations, outbox), self._mailroom.fail, severed
+        )
+        stream.outgoing.extend(part for parts, _ in outbox.unconfirmed for part in parts)
+        caller, node = _name(self._member), outbox.route.to_node
+        tcp = self._tcp_only or node != outbox.route.from_node
+        self._await(to, Opening(self._broker, f"post/{_name(to)}", caller, node, tcp))
+
+    def _redial(self, to: Member, outbox: _Outbox) -> None:
+        outbox.stream = None
+        if self._to.get(to) is not outbox or not outbox.unconfirmed:
+            return
+        outbox.redials += 1
+        try:
+            if outbox.redials > MAX_RETRIES:
+                raise Disconnected(f"the link to rank {to.rank} keeps breaking; check the network")
+            self._dial(to, outbox)
+        except Exception as error:
+            self._mailroom.fail(error)
 
     def _accept(self) -> None:
         self._await(None, Opening(self._broker, f"post/{_name(self._member)}"))
@@ -195,24 +164,25 @@ class LinkCourier:
                 link, caller = self._openings[whom].finish()
             if whom is None:
                 sender = Member(*map(int, caller.split(".")))
-                stream = _Stream(lambda stream: self._letters(sender, stream), self._mailroom)
-                self._from[sender] = stream
+                if sender in self._from:
+                    self._from[sender].close()
+                self._from[sender] = Stream(partial(self._letters, sender), self._mailroom.fail)
                 self._accept()
-            else:
-                stream = self._to[whom]
+            stream = self._from[sender] if whom is None else self._to[whom].stream
+            assert stream is not None
         except Exception as error:
             self._mailroom.fail(error)
         else:
             stream.link = link
             stream.pump()
 
-    def _letters(self, sender: Member, stream: _Stream) -> _Wanted:
-        lengths = bytearray(_LENGTHS.size)
+    def _letters(self, sender: Member, stream: Stream) -> Wanted:
+        head = bytearray(_HEAD.size)
         while True:
             while not self._mailroom.has_room(sender):
                 yield None
-            yield memoryview(lengths)
-            envelope_bytes, data_bytes = _LENGTHS.unpack(lengths)
+            yield memoryview(head)
+            number, envelope_bytes, data_bytes = _HEAD.unpack(head)
             envelope = bytearray(envelope_bytes)
             data = self._pool.empty((data_bytes,), BYTE)
             yield memoryview(envelope)
@@ -220,15 +190,18 @@ class LinkCourier:
             # Confirmed first: once the receiver has the letter, it may leave the job at any time.
             stream.outgoing.append(memoryview(b"!"))
             assert stream.link is not None
-            stream._write(stream.link)
-            self._mailroom.deliver(sender, Letter(bytes(envelope), data))
+            stream.write(stream.link)
+            if number > self._delivered.get(sender, 0):
+                self._delivered[sender] = number
+                self._mailroom.deliver(sender, Letter(bytes(envelope), data))
             del data
 
 
-def _confirmations(stream: _Stream) -> _Wanted:
+def _confirmations(outbox: _Outbox, _: Stream) -> Wanted:
     while True:
         yield memoryview(bytearray(1))
-        stream.unconfirmed.popleft()()
+        outbox.redials = 0
+        outbox.unconfirmed.popleft()[1]()
 
 
 def _name(member: Member) -> str:

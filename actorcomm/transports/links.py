@@ -66,6 +66,10 @@ class LaneLinks:
     def moved(self) -> int:
         return sum(link.moved for link in list(self._links.values()))
 
+    @property
+    def severed(self) -> list[int]:
+        return [peer for peer, link in list(self._links.items()) if link.is_severed]
+
     def connect(self, peers: Set[int]) -> bool:
         if self._links.keys() >= peers:
             return True

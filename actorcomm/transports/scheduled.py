@@ -37,6 +37,9 @@ class Links(Protocol):
     def moved(self) -> int:
         """Bytes so far, on all of them."""
 
+    @property
+    def severed(self) -> list[int]: ...
+
     def connect(self, peers: Set[int]) -> bool:
         """Wait until there is a link to each of these members. False once halted."""
 
@@ -152,6 +155,9 @@ class ScheduledTransport:
             return [] if self._host is None else self._host.segment.lane.behind()
         before, self._moved_when_asked = self._moved_when_asked, moved
         return self._peers if moved == before else []
+
+    def severed(self) -> list[int]:
+        return self._links.severed
 
     def release(self) -> None:
         if self._host is not None:

@@ -168,7 +168,7 @@ def test_the_links_to_a_running_job(jobs, monkeypatch):
     assert job.output == output
 
     with monkeypatch.context() as patch:
-        patch.setattr(link, "PROTOCOL_VERSION", 0)
+        patch.setattr("actorcomm.cluster.search.PROTOCOL_VERSION", 0)
         assert "speaks version 0" in list(link.check_node("127.0.0.1", port))[-1].text
     monkeypatch.setenv("ACTORCOMM_SECRET", os.urandom(8).hex())
     findings = list(link.check_node("127.0.0.1", port))

@@ -121,7 +121,7 @@ def test_the_job_outlives_one_leader_after_another(jobs):
 def test_a_founder_that_is_started_again_joins_the_job_that_outlived_it(jobs):
     job = jobs.prepare(counts_until_told)
     addresses = [f"127.0.0.1:{jobs.reserve_port()}" for _ in range(3)]
-    flags = ["--join", ",".join(addresses), "--min-ranks", 3, "--listen"]
+    flags = ["--join", ",".join(addresses), "--start-ranks", 3, "--listen"]
     for address in addresses:
         job.add_node(1, *flags, address)
     await_mark(job.folder / "sizes [3]")

@@ -69,7 +69,7 @@ def test_a_death_halts_the_survivors_and_the_last_report_installs_the_next_view(
     assert membership.remove(A, "died again") == []
     assert membership.report(B, 1, [Progress(3, 4)]) == []
     assert membership.unreported == [C]
-    install = Install(View(2, (B, C)), ((JOB, 4),), ((0, "died"),))
+    install = Install(View(2, (B, C)), ((JOB, 4),), ((0, "died"),), timekeeper=1)
     assert membership.report(C, 1, [Progress(4, 4)]) == [*to([B, C], install), Retire(0, 1)]
     assert membership.remove(A, "old news") == []
 
@@ -83,7 +83,7 @@ def test_a_second_death_joins_the_running_change_and_its_report_is_void(reported
         actions = membership.remove(A, "second") + membership.report(B, 1, [Progress(3, 4)])
     else:
         actions = membership.report(B, 1, [Progress(3, 4)]) + membership.remove(A, "second")
-    install = Install(View(2, (B,)), ((JOB, 4),), ((2, "first"), (0, "second")))
+    install = Install(View(2, (B,)), ((JOB, 4),), ((2, "first"), (0, "second")), timekeeper=1)
     assert actions == [Send(B, install), Retire(0, 1)]
 
 
@@ -99,7 +99,7 @@ def test_a_leaver_is_a_witness_for_its_own_view_and_goes_once_all_have_halted(
     bereaved, view, settled
 ):
     assert bereaved.leave(B, "left", view, [Progress(7, 7)]) == to([B, C], Halt(2))
-    install = Install(View(3, (C,)), ((JOB, settled),), ((0, "died"), (1, "left")))
+    install = Install(View(3, (C,)), ((JOB, settled),), ((0, "died"), (1, "left")), timekeeper=2)
     assert bereaved.report(C, 2, [Progress(6, 6)]) == [
         Send(C, install),
         Send(B, Farewell()),
@@ -119,7 +119,7 @@ def test_no_change_waits_for_a_founder_that_has_not_connected():
     all_report(membership)
     assert membership.join(C) == [
         Send(C, Welcome(0, (A, B, C, D), late=False)),
-        Send(C, Install(View(2, (B, C, D)), (), ((0, "died"),))),
+        Send(C, Install(View(2, (B, C, D)), (), ((0, "died"),), timekeeper=1)),
     ]
     assert membership.remove(D, "never came") == to([B, C], Halt(2))
 
@@ -142,7 +142,7 @@ def test_a_newcomer_is_admitted_only_at_its_door(bereaved):
     everyone = (NEW_A, B, C)
     assert all_report(bereaved) == [
         *to(everyone, Waiting(())),
-        *to(everyone, Install(View(4, everyone), (), ((0, "died"),))),
+        *to(everyone, Install(View(4, everyone), (), ((0, "died"),), timekeeper=1)),
         Retire(0, 3),
     ]
     assert bereaved.remove(A, "old news") + bereaved.knock(NEW_A, "front") == []
@@ -211,7 +211,7 @@ def test_a_member_hears_only_of_its_own_groups():
 def test_a_break_is_one_change_that_all_hear_of_and_the_next_is_no_break(bereaved):
     assert bereaved.break_off(1) == []
     assert bereaved.break_off(2) + bereaved.break_off(2) == to([B, C], Halt(2))
-    install = Install(View(3, (B, C)), (), ((0, "died"),), breaks=True)
+    install = Install(View(3, (B, C)), (), ((0, "died"),), breaks=True, timekeeper=1)
     assert all_report(bereaved) == [*to([B, C], install), Retire(0, 2)]
     bereaved.remove(C, "died")
     assert not all_report(bereaved)[0].message.breaks

@@ -85,11 +85,21 @@ static PyMemberDef Link_members[] = {
     {NULL},
 };
 
+static PyObject *Link_is_severed(LinkObject *self, void *unused) {
+    return PyBool_FromLong(!self->link.in && self->link.refuses);
+}
+
+static PyGetSetDef Link_getters[] = {
+    {"is_severed", (getter)Link_is_severed, NULL, NULL, NULL},
+    {NULL},
+};
+
 static PyType_Slot Link_slots[] = {
     {Py_tp_new, Link_new},
     {Py_tp_dealloc, Link_dealloc},
     {Py_tp_methods, Link_methods},
     {Py_tp_members, Link_members},
+    {Py_tp_getset, Link_getters},
     {0, NULL},
 };
 

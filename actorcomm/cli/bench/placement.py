@@ -67,7 +67,7 @@ class Placement:
             reserved.bind((LOOPBACK, 0))
             founder = f"{self.sites[0].address}:{reserved.getsockname()[1]}"
             others = len(self.sites) - 1
-            founding = [f"--listen={founder}", f"--min-ranks={self.ranks}"] if others else []
+            founding = [f"--listen={founder}", f"--start-ranks={self.ranks}"] if others else []
             roles = [founding, *[[f"--join={founder}"]] * others]
             run = [sys.executable, "-m", "actorcomm", "run", f"--restarts={restarts}"]
             yield [

@@ -15,7 +15,7 @@ import msgspec
 
 from actorcomm.cli.doctor.findings import Finding, Level
 from actorcomm.cluster.secret import SECRET_VARIABLE
-from actorcomm.protocol.job import name_signal
+from actorcomm.protocol.failures import name_signal
 
 DEADLINE_S = 120.0  # A first compilation, or NCCL's start on many GPUs, can take most of a minute.
 TAIL_BYTES = 400

@@ -1,4 +1,5 @@
 import operator
+import sys
 
 from cupy import _blocks, _machine
 from cupy.cuda.device import Device as _Device
@@ -29,8 +30,8 @@ class Memory(BaseMemory):
             self._block = _blocks.allocate(self.size, self.device_id, _current_queue())
             self.ptr = self._block.start
 
-    def __del__(self):
-        if self._block is not None:
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        if self._block is not None and not is_finalizing():
             self._block.free()
 
 
