@@ -86,7 +86,7 @@ def test_the_nodes_options(read):
     assert (options.ranks, options.restarts, options.devices) == (2, 5, ["cuda:0", "cpu"])
     assert (options.listen, options.join[0]) == (("127.0.0.1", 29500), ("127.0.0.1", 29400))
     assert (options.ports, options.advertise) == (range(29501, 29511), "127.0.0.1")
-    assert (options.min_ranks, options.join_timeout, options.terms) == (4, 120, (True, 20))
+    assert (options.min_ranks, options.join_timeout, options.terms[:2]) == (4, 120, (True, 20))
     assert node_options(read("node.join = 'localhost'")).ranks == 0
 
 

@@ -148,6 +148,8 @@ def test_a_crash_loop_ends_with_the_users_error(jobs):
     mark(job.folder / "enough")
     assert job.exit_code() == 1
     assert job.output.count("[1] RuntimeError: again") == 3
+    last_words = job.output.partition("rank 1 has used up its restarts. Its last crash:")[2]
+    assert 'raise RuntimeError("again")' in last_words
 
 
 def all_die(comm):

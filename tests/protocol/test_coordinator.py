@@ -22,7 +22,7 @@ class Play:
     """Nodes with these many ranks, which answer a halt at once. All orders cross the wire."""
 
     def __init__(self, *counts, min_ranks=None, connected=()):
-        self.coordinator = Coordinator(NodeTerms(), min_ranks or sum(counts), restarts=3)
+        self.coordinator = Coordinator(NodeTerms(), min_ranks or sum(counts), 3, min_ranks or 0)
         self.orders = []
         for count in counts:
             self.join(count)
@@ -85,7 +85,9 @@ def test_the_wait_for_ranks_has_a_limit_that_a_running_job_ignores():
 def test_a_view_crosses_each_link_once_and_every_broker_retires_the_last():
     play = Play(1, 0, 3, connected=(A, B, C, D))
     play.exit(B, -9)
-    install = Install(View(2, (A, C, D), (0, 2, 2)), (), ((1, "was killed by SIGKILL"),))
+    install = Install(
+        View(2, (A, C, D), (0, 2, 2)), (), ((1, "was killed by SIGKILL"),), timekeeper=0
+    )
     assert play.all(Deliver)[-2:] == [(0, Deliver((A,), install)), (2, Deliver((C, D), install))]
     assert sorted(node for node, _ in play.all(Retire)) == [0, 1, 2]
 
@@ -142,7 +144,7 @@ def test_a_late_nodes_rank_is_admitted_even_if_it_knocks_before_any_founder_conn
     play.connect(A)
     assert play.orders[-1] == (0, Deliver((A,), messages.Waiting(("door",))))
     play.tell(A, messages.Admit(1, "door"))
-    assert (1, Deliver((B,), Install(View(2, (A, B), (0, 1)), (), ()))) in play.orders
+    assert (1, Deliver((B,), Install(View(2, (A, B), (0, 1)), (), (), timekeeper=0))) in play.orders
 
 
 def test_a_waiting_newcomer_is_no_founder_of_the_next_connect():
@@ -177,5 +179,5 @@ def test_no_ranks_are_taken_once_all_members_have_left():
 def test_the_largest_view_fits_in_a_message():
     members = tuple(Member(rank, 1000) for rank in range(MAX_RANKS))
     causes = tuple((rank, f"was lost with node {MAX_NODES}") for rank in range(MAX_RANKS))
-    install = Install(View(10**6, members, (10**6,) * MAX_RANKS), (), causes)
+    install = Install(View(10**6, members, (10**6,) * MAX_RANKS), (), causes, timekeeper=0)
     assert len(wire.encode(Deliver(members[:1024], install))) < wire.MAX_MESSAGE_BYTES

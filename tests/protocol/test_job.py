@@ -240,7 +240,10 @@ def test_a_condemned_rank_is_removed_only_once_it_has_exited():
     assert play.job.condemn(C, "was silent") + play.job.condemn(C, "again") == [Kill(C)]
     assert play.views[A].number == 1
     play.exit(C, KILLED)
-    assert Send(A, messages.Install((2, (A, B), ()), (), ((2, "was silent"),), timekeeper=0)) in play.actions
+    assert (
+        Send(A, messages.Install((2, (A, B), ()), (), ((2, "was silent"),), timekeeper=0))
+        in play.actions
+    )
     assert play.job.condemn(C, "old news") == []
 
 

@@ -119,7 +119,7 @@ def test_no_change_waits_for_a_founder_that_has_not_connected():
     all_report(membership)
     assert membership.join(C) == [
         Send(C, Welcome(0, (A, B, C, D), late=False)),
-        Send(C, Install(View(2, (B, C, D)), (), ((0, "died"),), timekeeper=1)),
+        Send(C, Install(View(2, (B, C, D)), (), ((0, "died"),))),
     ]
     assert membership.remove(D, "never came") == to([B, C], Halt(2))
 

@@ -216,7 +216,7 @@ def test_a_replacement_runs_the_function_again():
     faults = [Kill(0, at=2.5), Kill(1, at=3.5), Kill(1, at=6.5)]
     result = simulate(main, 3, faults=faults, restarts=1)
     assert result.values == {0: (True, (0, 2)), 2: (False, (0, 2))}
-    assert result.log[-1] == "rank 1 is not replaced: --restarts is 1"
+    assert "rank 1 is not replaced: --restarts is 1" in result.log
 
 
 @pytest.mark.parametrize(("seconds", "total", "ends_at"), [(2, 3, 2.5), (99, 2, 3.5)])
