@@ -163,12 +163,12 @@ def test_a_stall_is_logged_once_and_ends_at_op_timeout(jobs):
 def holds_the_gil(comm):
     comm.barrier().wait()
     if comm.rank == 1:
-        ctypes.PyDLL(None).sleep(6)
+        ctypes.PyDLL(None).sleep(10)
     return comm.all_reduce(1).wait()
 
 
-def test_a_rank_that_holds_the_gil_is_not_dead(jobs):
-    assert jobs.run(holds_the_gil, 2, failure_timeout=2) == {0: 2, 1: 2}
+def test_a_rank_that_holds_the_gil_for_ten_timeouts_is_not_dead(jobs):
+    assert jobs.run(holds_the_gil, 2, failure_timeout=1) == {0: 2, 1: 2}
 
 
 def broadcast_behind_a_sync(comm):

@@ -82,6 +82,31 @@ def test_the_wait_for_ranks_has_a_limit_that_a_running_job_ignores():
     assert "only 2 of 3 ranks came in 600 s" in waiting.all(End)[0][1].last_words[0]
 
 
+def test_a_running_job_gives_up_only_while_it_waits_for_ranks():
+    play = Play(1, 1, min_ranks=2, connected=(A, B))
+    play.apply(1, events.Lost())
+    play.apply(0, events.GaveUp(9))
+    assert not play.codes
+    play.tell(A, messages.Admit(2, "door"))
+    assert play.coordinator.is_gathering
+    play.apply(0, events.GaveUp(9))
+    [(_, end)] = play.all(End)
+    assert end.code == 1
+    assert "fewer than 2 ranks, and none came in 9 s" in end.last_words[0]
+
+
+def test_a_long_job_forgets_old_failures_but_names_the_fatal_one():
+    play = Play(2, connected=(A, B))
+    play.coordinator.job.restarts = 50
+    play.tell(A, messages.Stateful())
+    for life in range(51):
+        play.exit(messages.Member(1, life), 7 if life == 50 else -9)
+    assert len(play.coordinator.job.failures) == 11
+    play.exit(A)
+    [(_, end)] = play.all(End)
+    assert (end.code, end.last_words[-2]) == (7, "  rank 1 exited with code 7")
+
+
 def test_a_view_crosses_each_link_once_and_every_broker_retires_the_last():
     play = Play(1, 0, 3, connected=(A, B, C, D))
     play.exit(B, -9)
