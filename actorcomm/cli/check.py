@@ -63,12 +63,12 @@ def check(
 
 def _outline(tree: Tree, options: NodeOptions | None) -> Iterator[str]:
     yield "node" if tree.node.name is None else f"node {spell(tree.node.name)}"
-    if options is not None and (options.listen or options.join):
+    if options is not None and (options.listen or options.join or options.etcd):
         yield from _settings(
             tree.node,
             "  ",
             listen=options.listen and str(options.listen),
-            join=[str(peer) for peer in options.join],
+            join=[str(peer) for peer in (options.etcd, *options.join) if peer],
             start_ranks=options.ranks_to_start,
             join_timeout=options.join_timeout,
             node_timeout=options.terms.node_timeout,

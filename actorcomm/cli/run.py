@@ -12,6 +12,7 @@ import typer
 
 from actorcomm.arrays.devices import parse_device
 from actorcomm.cluster.addresses import DEFAULT_PORT, parse_address, parse_host, parse_ports
+from actorcomm.cluster.etcd.url import parse_url
 from actorcomm.errors import InvalidArgument
 from actorcomm.node import NodeOptions, run_node
 from actorcomm.node.options import DEFAULT_JOIN_TIMEOUT_S, DEFAULT_RESTARTS
@@ -43,7 +44,10 @@ def run(
     ] = None,
     join: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST:PORT,...", help="Join the job of any of these nodes."),
+        typer.Option(
+            metavar="HOST:PORT,...",
+            help="Join the job of any of these nodes, or meet at etcd://HOST:PORT/JOB.",
+        ),
     ] = None,
     min_ranks: Annotated[
         int | None,
@@ -86,12 +90,15 @@ def run(
     else:
         _check_script(command[0])
     peers = [entry.strip() for entries in join or () for entry in entries.split(",")]
+    if (etcd := parse_url("--join", join or ())) and len(join or ()) > 1:
+        raise InvalidArgument("--join takes either etcd or the addresses of nodes, not both")
     options = NodeOptions(
         [sys.executable, *command],
         ranks,
         restarts,
         listen=None if listen is None else parse_address("--listen", listen, to_listen=True),
-        join=[parse_address("--join", peer) for peer in peers],
+        join=[parse_address("--join", peer) for peer in peers if not etcd],
+        etcd=etcd,
         min_ranks=min_ranks,
         start_ranks=start_ranks,
         shutdown=shutdown,

@@ -8,8 +8,9 @@ import os
 import re
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 from actorcomm.errors import InvalidArgument
 from actorcomm.protocol.joining import Address
@@ -21,15 +22,19 @@ MAX_PORT = 65535
 _SIOCGIFADDR = 0x8915
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<other>[^:\[\]]*))(?::(?P<port>[0-9]+))?")
 
+T = TypeVar("T")
 
-def parse_address(option: str, text: str, *, to_listen: bool = False) -> Address:
+
+def parse_address(
+    option: str, text: str, *, to_listen: bool = False, default_port: int = DEFAULT_PORT
+) -> Address:
     """To listen, an empty host stands for every interface, and port 0 for any free one."""
-    host, port = text, DEFAULT_PORT
+    host, port = text, default_port
     if match := _HOST_AND_PORT.fullmatch(text):
-        host, port = match["six"] or match["other"], int(match["port"] or DEFAULT_PORT)
+        host, port = match["six"] or match["other"], int(match["port"] or default_port)
     is_open = not host or port == 0 or is_wildcard(host)
     if not text or (host and not _is_host(host)) or port > MAX_PORT or (is_open and not to_listen):
-        example = f"0.0.0.0:{DEFAULT_PORT}" if to_listen else f"10.0.0.1:{DEFAULT_PORT}"
+        example = f"0.0.0.0:{DEFAULT_PORT}" if to_listen else f"10.0.0.1:{default_port}"
         raise InvalidArgument(
             f"{option} takes HOST or HOST:PORT, such as {example}, lab-0 or [fd00::1]:4000; "
             f"got {text!r}"
@@ -86,20 +91,22 @@ def resolve(host: str) -> list[str]:
 
 async def look_up(host: str) -> list[str]:
     """As `resolve`, without blocking the loop."""
-    if is_ip(host):
-        return [host]
-    found: Future[list[str]] = Future()
-    found.set_running_or_notify_cancel()
+    return [host] if is_ip(host) else await in_thread(lambda: resolve(host))
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    """The loop's own threads would keep the node from exiting while a server is silent."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            found.set_result(resolve(host))
-        except OSError as error:
-            found.set_exception(error)
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
 
-    # The loop's own threads would keep the node from exiting while a name server is silent.
     threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(found)
+    return await asyncio.wrap_future(outcome)
 
 
 def local_end(peer: Address) -> str:
@@ -107,6 +114,14 @@ def local_end(peer: Address) -> str:
     with socket.socket(family_of(peer.host), socket.SOCK_DGRAM) as probe:
         probe.connect(peer)
         return str(probe.getsockname()[0])
+
+
+def place_toward(name: str, ip: str) -> tuple[str, str]:
+    """The interface to listen on, and this host's name for others that reach `name` as well."""
+    local = local_end(Address(ip, DEFAULT_PORT))
+    if is_loopback(local) and not is_ip(name) and "localhost" not in name.lower():
+        return "::" if ":" in local else "0.0.0.0", name  # It is this host's own name.
+    return local, local
 
 
 def choose_host(own: str, others: Sequence[str]) -> str:

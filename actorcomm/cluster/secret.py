@@ -71,6 +71,10 @@ class Keys:
         return self._derive("payload")
 
     @property
+    def record_key(self) -> bytes:
+        return self._derive("record")
+
+    @property
     def rank_public_key(self) -> bytes:
         return zmq.curve_public(self._curve_key("rank"))
 

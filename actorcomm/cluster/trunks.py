@@ -93,7 +93,7 @@ class Trunks:
                 peer = Address(ip, trunk.address.port)
                 if (refusal := await self._serve(trunk, peer)) is not None:
                     self._refused(key, refusal)
-                elif self._loop.time() - trunk.used_at < IDLE_S and await _is_closed(peer):
+                elif self._loop.time() - trunk.used_at < IDLE_S and await is_closed(peer):
                     self._refused(key, None)
             await asyncio.sleep(REDIAL_PAUSE_S)
         finally:
@@ -153,7 +153,7 @@ def _reason_in(frame: bytes) -> str | None:
     return refusal.reason
 
 
-async def _is_closed(peer: Address) -> bool:
+async def is_closed(peer: Address) -> bool:
     """ZeroMQ does not tell a port that is closed from a host that cannot be reached."""
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):

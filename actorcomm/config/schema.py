@@ -152,7 +152,8 @@ class NodeSpec(Spec, frozen=True, kw_only=True):
     name: Annotated[str | None, Key(_NAME, 'This node\'s name, as in "counter@lab-1".')] = None
     listen: Annotated[str | None, Key(_ADDRESS, "Let other nodes join at this HOST:PORT.")] = None
     join: Annotated[
-        tuple[str, ...], Key(Words(_ADDRESS), "Join the job of any of these nodes.")
+        tuple[str, ...],
+        Key(Words(_ADDRESS), "Join the job of any of these nodes, or etcd://HOST:PORT/JOB."),
     ] = ()
     advertise: Annotated[
         str | None, Key(Word("a host in quotes"), "Where other nodes reach this host.")

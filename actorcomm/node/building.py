@@ -11,6 +11,7 @@ from actorcomm.actors import Child, Pool, Supervisor
 from actorcomm.actors.actor import Builder
 from actorcomm.arrays.devices import parse_device
 from actorcomm.cluster.addresses import parse_address, parse_host, parse_ports
+from actorcomm.cluster.etcd.url import is_url, parse_url
 from actorcomm.config import (
     ActorSpec,
     ChildSpec,
@@ -96,7 +97,11 @@ def node_options(tree: Tree) -> NodeOptions | None:
             raise mistake(at_key(where, key), _without_flags(key, str(error))) from None
 
     take(node.where, "listen", node.listen, partial(parse_address, to_listen=True))
-    take(node.where, "join", node.join or None, _for_each(parse_address))
+    take(node.where, "join", node.join, parse_url, field="etcd")
+    peers = [entry for entry in node.join if not is_url(entry)]
+    take(node.where, "join", peers or None, _for_each(parse_address))
+    if options.etcd is not None and group is None:
+        raise mistake(at_key(node.where, "join"), "etcd is for a node whose tree has ranks.")
     has_peers = node.listen is not None or bool(node.join)
     if group is not None:
         take(group.where, "ranks", group.ranks)

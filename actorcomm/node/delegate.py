@@ -4,14 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
+from actorcomm.cluster.etcd.arbiter import Arbiter
 from actorcomm.cluster.gate import NO_JOB, Gate
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.trunks import Trunks
 from actorcomm.errors import Disconnected, InvalidArgument
 from actorcomm.node.options import NodeOptions
 from actorcomm.protocol.actions import Say
+from actorcomm.protocol.arbitration import Offer
 from actorcomm.protocol.coordinator import Coordinator
-from actorcomm.protocol.epochs import Application, Envelope, Handover, Seat
+from actorcomm.protocol.epochs import Application, Envelope, Epoch, Handover, Seat
 from actorcomm.protocol.events import Event, GaveUp, Joining
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
 from actorcomm.protocol.messages import CutOff
@@ -38,6 +40,7 @@ class Delegate:
         founders_host: str,
         peers: list[Address],
         obey: Callable[[Order | CutOff], None],
+        arbiter: Arbiter | None,
     ) -> None:
         self._options, self._gate, self._invitation = options, gate, invitation
         self._founders_host, self._peers, self._obey = founders_host, peers, obey
@@ -49,17 +52,19 @@ class Delegate:
         self._trunks: Trunks | None = None
         if gate is not None:
             self._trunks = Trunks(keys, gate, options.line_timeout, self._hear, self._refused)
+        self._arbiter = arbiter
 
     @property
     def is_cut_off(self) -> bool:
         return self._fate in ("no quorum", "evicted")
 
-    def found(self, address: Address, joining: Joining) -> None:
+    def found(self, address: Address, joining: Joining) -> Epoch:
         options = self._options
         coordinator = Coordinator(
-            options.terms, options.ranks_to_start, options.restarts, options.min_ranks or 0
+            joining.terms, options.ranks_to_start, options.restarts, options.min_ranks or 0
         )
         self._replica = Replica.found(self._token, address, joining, coordinator)
+        return self._replica.epoch
 
     async def join(self, sponsor: Address, address: Address, joining: Joining) -> bool:
         """False if that node no longer leads, or is gone. Raises if the job refuses this one."""
@@ -100,12 +105,18 @@ class Delegate:
                 replica.is_hopeless or now - had_quorum > join_timeout
             ):
                 raise Disconnected(self._why_no_quorum(replica))
-            await self._rest(TICK_S if is_gathering or len(replica.epoch.seats) > 1 else None)
+            is_timed = is_gathering or len(replica.epoch.seats) > 1 or self._arbiter
+            await self._rest(TICK_S if is_timed else None)
         self._act(replica)
 
     async def close(self) -> None:
         if self._trunks is not None:
             await self._trunks.close()
+        if self._arbiter is not None:
+            replica = self._replica
+            await self._arbiter.close(
+                bool(replica and replica.leads and not replica.coordinator.nodes)
+            )
 
     async def _rest(self, seconds: float | None) -> None:
         timer = None if seconds is None else self._loop.call_later(seconds, self._stirred.set)
@@ -119,7 +130,10 @@ class Delegate:
             if isinstance(effect, Post):
                 assert self._trunks is not None
                 self._trunks.send(effect.to.token, self._reach(effect.to), effect.envelope)
-            elif isinstance(effect, Order):
+            elif isinstance(effect, Offer):
+                assert self._arbiter is not None
+                self._arbiter.offer(effect, self._arbitrated)
+            else:
                 self._obey(effect)
         if self._gate is not None and self._epoch != replica.epoch.number:
             self._epoch, seats = replica.epoch.number, replica.epoch.seats
@@ -139,6 +153,11 @@ class Delegate:
 
     def _why_no_quorum(self, replica: Replica) -> str:
         count, first = len(replica.epoch.seats), replica.epoch.seats[0].node
+        if self._arbiter is not None:
+            why = self._arbiter.trouble or "etcd has not answered"
+            return (
+                f"node {replica.seat.node} cannot reach all of the job's {count} nodes, and {why}"
+            )
         return (
             f"node {replica.seat.node} cannot reach a quorum of the job's {count} nodes, which is "
             f"more than half, or half with node {first}. A node with -n 0 adds a vote."
@@ -164,6 +183,11 @@ class Delegate:
         elif isinstance(message.word, Handover):
             self._replica = Replica.join(self._token, message.word)
         return None
+
+    def _arbitrated(self, offer: Offer, standing: Epoch | None) -> None:
+        assert self._replica is not None
+        self._replica.arbitrated(offer, standing)
+        self._stirred.set()
 
     def _refused(self, key: str, reason: str | None) -> None:
         self._stirred.set()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actorcomm.arrays._native import MAX_MEMBERS
+from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.errors import InvalidArgument, require_count, require_number
 from actorcomm.protocol.coordinator import MAX_RANKS
 from actorcomm.protocol.joining import Address, NodeTerms
@@ -37,9 +38,10 @@ class NodeOptions:
     env: Mapping[str, str] = field(default_factory=dict)
     shutdown: float | None = None  # between asking the ranks to stop and killing them
     start_ranks: int | None = None
+    etcd: EtcdUrl | None = None  # With it, `join` is only for reaching other nodes' actors.
 
     def __post_init__(self) -> None:
-        is_alone = self.listen is None and not self.join
+        is_alone = self.listen is None and not self.join and self.etcd is None
         if require_count("the number of ranks", self.ranks, int(is_alone)) > MAX_MEMBERS:
             raise InvalidArgument(f"a node runs at most {MAX_MEMBERS} ranks; got {self.ranks}")
         if self.devices and len(self.devices) != self.ranks:
@@ -76,6 +78,10 @@ class NodeOptions:
     def line_timeout(self) -> float:
         """After which a silent connection to another node is closed."""
         return self.terms.node_timeout or DEFAULT_LINE_TIMEOUT_S
+
+    @property
+    def all_terms(self) -> NodeTerms:
+        return self.terms._replace(arbiter=self.etcd is not None)
 
     @property
     def ranks_to_start(self) -> int:

@@ -8,7 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from actorcomm.actors import Actor, Reason
-from actorcomm.cluster.addresses import LOOPBACK, is_loopback, is_wildcard, local_end
+from actorcomm.cluster.addresses import (
+    LOOPBACK,
+    in_thread,
+    is_loopback,
+    is_wildcard,
+    local_end,
+    look_up,
+    place_toward,
+)
+from actorcomm.cluster.etcd.arbiter import Arbiter
+from actorcomm.cluster.etcd.meeting import Leader, Meeting
+from actorcomm.cluster.etcd.register import Record, Register
+from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.listeners import address_of, listen_for_payloads
 from actorcomm.cluster.search import Search
@@ -73,6 +85,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         self._on_roster, self._on_end = on_roster, on_end
         self._stack = contextlib.AsyncExitStack()
         self._place: _Place | None = None
+        self._register: Register | None = None
         self._is_seated = False
         self._end: End | Again | None = None
         self._interrupted_by: int | None = None
@@ -136,9 +149,8 @@ class Participant(Actor[Event | Order | CutOff | Again]):
 
     async def _take_part(self) -> None:
         try:
-            if (found := await self._search()) is None:
-                self._found_job()
-            elif not await self._join_job(*found):
+            url = self._options.etcd
+            if not await (self._enter() if url is None else self._enter_through_etcd(url)):
                 self._post(Again(self._was_evicted))
                 return
             place = self._place
@@ -153,6 +165,42 @@ class Participant(Actor[Event | Order | CutOff | Again]):
             else:
                 await self._end_after_ranks(self._place, end)
 
+    async def _enter(self) -> bool:
+        """False if this node must look for the job again."""
+        if (found := await self._search()) is None:
+            interface = LOOPBACK if self._gate is None else self._gate.address.host
+            self._found_job(interface, FOUNDERS_HOST, interface)
+            return True
+        leader, invitation = found
+        interface = host = local_end(leader)
+        if is_loopback(host):  # Other hosts must reach this node just as they reach that one.
+            interface = invitation.interface
+            host = interface if invitation.founders_host else FOUNDERS_HOST
+        return await self._join_job(leader, invitation, interface, host)
+
+    async def _enter_through_etcd(self, url: EtcdUrl) -> bool:
+        register = self._register = await in_thread(lambda: Register(url, self._keys))
+        self._stack.callback(register.key.close)
+        timeout = self._options.join_timeout
+        meeting = Meeting(register, self._keys, self._console.say, timeout, self._was_evicted)
+        if isinstance(found := await meeting.find(), Leader):
+            interface, host = await self._own_place(found.listed)
+            return await self._join_job(found.address, found.invitation, interface, host)
+        if self._was_evicted:
+            raise Disconnected(f"the job at {url} has ended without this node")
+        interface, host = await self._own_place(register.key.host)
+        return await meeting.claim(found, self._found_job(interface, host, host))
+
+    async def _own_place(self, peer: str) -> tuple[str, str]:
+        """The interface and the host, in a job that has no founder's address to go by."""
+        if self._gate is not None and not is_wildcard(chosen := self._gate.address.host):
+            return chosen, chosen
+        with contextlib.suppress(OSError):
+            for ip in await look_up(peer):
+                with contextlib.suppress(OSError):
+                    return place_toward(peer, ip)
+        raise Disconnected(f"this host has lost its route to {peer}")
+
     async def _search(self) -> tuple[Address, Invitation] | None:
         """None if this node is to found the job."""
         options, say = self._options, self._console.say
@@ -165,28 +213,23 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         search = Search(addresses, self._keys, own_answer, say, founds)
         return await search.find(options.join_timeout)
 
-    def _found_job(self) -> None:
-        options, interface = (
-            self._options,
-            LOOPBACK if self._gate is None else self._gate.address.host,
-        )
+    def _found_job(self, interface: str, host: str, founders: str) -> Record:
+        options = self._options
         terms = Invitation(
             secrets.token_hex(12), interface, options.ranks_to_start, options.restarts
         )
-        place = self._take_place(terms, interface, FOUNDERS_HOST, interface)
-        place.delegate.found(place.gate, place.joining)
+        place = self._take_place(terms, interface, host, founders)
+        return Record(terms.job, place.delegate.found(place.gate, place.joining))
 
-    async def _join_job(self, leader: Address, invitation: Invitation) -> bool:
+    async def _join_job(
+        self, leader: Address, invitation: Invitation, interface: str, host: str
+    ) -> bool:
         options, say = self._options, self._console.say
         is_given = options.min_ranks or options.start_ranks
         if is_given and options.ranks_to_start != invitation.min_ranks:
             say(f"the founder's options count, by which {invitation.min_ranks} ranks start the job")
         if options.restarts not in (DEFAULT_RESTARTS, invitation.restarts):
             say(f"the founder's --restarts counts, which is {invitation.restarts}")
-        interface = host = local_end(leader)
-        if is_loopback(host):  # Other hosts must reach this node just as they reach that one.
-            interface = invitation.interface
-            host = interface if invitation.founders_host else FOUNDERS_HOST
         place = self._take_place(
             invitation, interface, host, invitation.founders_host or leader.host
         )
@@ -216,14 +259,17 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         invitation = Invitation(
             terms.job, interface, terms.min_ranks, terms.restarts, advertised, told
         )
-        delegate = Delegate(options, keys, gate, invitation, founders_host, self._peers, self._post)
+        arbiter = Arbiter(self._register, terms.job, console.say) if self._register else None
+        delegate = Delegate(
+            options, keys, gate, invitation, founders_host, self._peers, self._post, arbiter
+        )
         self._stack.push_async_callback(delegate.close)
         self._stack.push_async_callback(
             ranks.close
         )  # First: a closed gate says that they are dead.
         own_address = Address(_from_here(bound.host), bound.port)
         at_gate = advertised._replace(port=gate.address.port if gate else 0)
-        joining = Joining(options.ranks, advertised, options.terms, options.first_rank)
+        joining = Joining(options.ranks, advertised, options.all_terms, options.first_rank)
         self._place = _Place(delegate, ranks, founders_host, own_address, at_gate, joining)
         return self._place
 
@@ -233,7 +279,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         wildcards = ("::",) if ":" in interface else ("::", "0.0.0.0")
         if gate is not None and gate.address.host in (interface, *wildcards):
             return gate
-        if gate is None and not options.join:
+        if gate is None and not options.join and options.etcd is None:
             return None
         listener = listen_for_payloads(interface, options.advertise, options.ports)
         own = Gate(self._keys, listener, options.line_timeout, self._console.say)
