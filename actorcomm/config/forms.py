@@ -177,7 +177,8 @@ class Words(Form):
             texts = [self._word.read(each, f"{place}[{n}]") for n, each in enumerate(value)]
         else:
             texts = [self._word.read(value, place)]
-        return tuple(word.strip() for text in texts for word in text.split(","))
+        entry = re.compile(r"(?:^|,)\s*(\w+://[^/]*/[^,]*|[^,]*)")  # A URL may list hosts itself.
+        return tuple(word.strip() for text in texts for word in entry.findall(text))
 
     def schema(self, definitions: Schema) -> Schema:
         word = self._word.schema(definitions)

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -16,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from actorcomm.cluster.addresses import place_toward
-from actorcomm.cluster.etcd import key, meeting, register
+from actorcomm.cluster.etcd import meeting, register
 from actorcomm.cluster.etcd.meeting import Meeting, Vacancy
 from actorcomm.cluster.etcd.register import Record, Register
 from actorcomm.cluster.etcd.url import parse_url
@@ -92,7 +93,7 @@ def test_the_client_is_loaded_only_on_demand_and_its_absence_is_explained(tmp_pa
     assert "pip install '.[etcd]'" in line
 
 
-async def test_etcd_takes_one_epoch_of_each_number(etcd, opened, monkeypatch):
+async def test_etcd_takes_one_epoch_of_each_number(etcd, opened):
     server, silent = etcd(), etcd()
     rivals = [opened(server.url()) for _ in range(4)]
     first = rivals[0]
@@ -115,10 +116,10 @@ async def test_etcd_takes_one_epoch_of_each_number(etcd, opened, monkeypatch):
         await first.arbitrate("job", Offer(epoch(8, os.urandom(800_000).hex())))
 
     silent.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr(key, "SILENCE_S", 0.5)
-    with pytest.raises(Disconnected, match="it did not answer"):
-        await opened(silent.url()).read()
-    assert await opened(f"etcd://{silent.address},{server.address}/none").read() is None
+    urls = silent.url(), f"etcd://{silent.address},{server.address}/none"
+    alone, both = await asyncio.gather(*(opened(u).read() for u in urls), return_exceptions=True)
+    assert str(alone) == f"cannot use etcd at {silent.address}: it did not answer"
+    assert both is None
 
     await first.remove("other")
     assert len(server.contents()) == 1
@@ -165,10 +166,10 @@ async def test_only_a_signed_record_of_a_dead_job_makes_way(etcd, opened, jobs, 
     assert sorted(claims) == [False, False, True]
 
 
-def write_certificate(path):
-    """It is its own authority, for both ends. etcd's JSON interface wants no common name."""
+def write_certificate(path, field=x509.NameOID.ORGANIZATION_NAME):
+    """It is its own authority, for both ends."""
     private, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, path.stem)])
+    name = x509.Name([x509.NameAttribute(field, path.stem)])
     day, loopback = datetime.timedelta(1), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
     certificate = (
         x509.CertificateBuilder(name, name, private.public_key(), 1, now - day, now + day)
@@ -195,7 +196,9 @@ async def test_tls_and_a_password(etcd, opened, tmp_path, monkeypatch):
     server.kill()
     pem, pem_key = write_certificate(tmp_path / "ours.pem")
     other, other_key = write_certificate(tmp_path / "other.pem")
-    server.flags = ["--cert-file", pem, "--key-file", pem_key, "--trusted-ca-file", pem]
+    named, named_key = write_certificate(tmp_path / "trainer.pem", x509.NameOID.COMMON_NAME)
+    (trusted := tmp_path / "both.pem").write_text(Path(pem).read_text() + Path(named).read_text())
+    server.flags = ["--cert-file", pem, "--key-file", pem_key, "--trusted-ca-file", trusted]
     server.flags.append("--client-cert-auth")
     server.start()
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", other)  # It must not count.
@@ -212,6 +215,7 @@ async def test_tls_and_a_password(etcd, opened, tmp_path, monkeypatch):
         ({"PASSWORD": "hunter2"}, InvalidArgument, "denies access .*authentication failed"),
         ({"USER": "", "PASSWORD": ""}, InvalidArgument, "denies access .* set ETCDCTL_USER"),
         ({"url": server.url("theirs")}, InvalidArgument, "permission denied.*/actorcomm/theirs"),
+        ({"CERT": named, "KEY": named_key}, InvalidArgument, "no certificate with a common name"),
         ({"PASSWORD": ""}, InvalidArgument, "set both ETCDCTL_USER and"),
         ({"KEY": ""}, InvalidArgument, "set both ETCDCTL_CERT and"),
         ({"KEY": other_key}, InvalidArgument, "cannot load ETCDCTL_CERT and ETCDCTL_KEY"),
@@ -224,7 +228,6 @@ async def test_tls_and_a_password(etcd, opened, tmp_path, monkeypatch):
     for changes, kind, words in mistakes:
         with pytest.raises(kind, match=words) as caught:
             await connect(**changes).read()
-        print(caught.value)
         assert "hunter2" not in str(caught.value)
 
     ours = connect(USER=f"trainer:{PASSWORD}", PASSWORD="")
@@ -233,5 +236,7 @@ async def test_tls_and_a_password(etcd, opened, tmp_path, monkeypatch):
     server.start()  # It has forgotten the login.
     assert await ours.arbitrate("job", Offer(epoch(1))) == epoch(1)
     server.kill()
-    server.start(wipe=True)  # And now its users.
+    server.start(wipe=True)  # And now its users. It may hang on the old token, once.
+    with contextlib.suppress(Disconnected):
+        await ours.read()
     assert await ours.read() is None

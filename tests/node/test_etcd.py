@@ -65,7 +65,8 @@ def test_the_larger_side_wins_though_both_reach_etcd_and_no_side_wins_without_it
 
     server.kill()
     voter.kill()
-    await_mark(job.folder / "NoQuorum 1")
+    for rank in (1, 2):
+        await_mark(job.folder / f"NoQuorum {rank}")
     last.await_output("cannot reach all of the job's 3 nodes, and cannot use etcd")
     server.start()
     last.await_output("node 1 .* is lost")
@@ -99,7 +100,8 @@ def test_a_job_that_may_be_alive_keeps_its_name_and_a_dead_one_does_not(jobs, et
     first.kill()
     tree = tmp_path / "tree.toml"
     tree.write_text(
-        f'node.join = ["{server.url()}"]\n[[supervisor.children]]\nname = "ranks"\nranks = 1\n'
+        f'node.join = "etcd://{server.address},{server.address}/job"\n'
+        '[[supervisor.children]]\nname = "ranks"\nranks = 1\n'
         f'command = ["{sys.executable}", "-c", "print(6 * 7)"]'
     )
     fresh = job.command("node", tree)

@@ -20,9 +20,9 @@ SILENCE_S = 2.0  # after which the next endpoint is tried
 CALL_TIMEOUT_S = 10.0  # at one endpoint, with the name's lookup and the login
 MAX_QUOTED = 200  # characters of what a server says
 
-_DENIALS = ("authentication failed", "permission denied", "user name is empty", "CommonName")
-_STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user name is empty")
-_NO_LOGIN = "authentication is not enabled"
+_NO_TOKEN = "user name is empty"
+_OLD_TOKEN = ("invalid auth token", "revision of auth store is old", "is not enabled")
+_DENIALS = ("authentication failed", "permission denied", _NO_TOKEN)
 
 T = TypeVar("T")
 
@@ -86,6 +86,11 @@ class Key:
             except Exception as error:  # The client passes on whatever a strange answer causes.
                 trouble = troubles[endpoint] = self._describe(error)
                 is_denied = any(denial in _complaint(error) for denial in _DENIALS)
+            if "CommonName" in trouble:
+                raise InvalidArgument(
+                    f"etcd at {endpoint} has users, so it takes no certificate with a common name "
+                    "from this client; give ETCDCTL_CERT one without, and set ETCDCTL_USER"
+                )
             if is_denied:
                 raise InvalidArgument(
                     f"etcd at {endpoint} denies access ({trouble}); set ETCDCTL_USER and "
@@ -96,19 +101,20 @@ class Key:
         raise Disconnected(f"cannot use etcd at {causes}")
 
     def _ask(self, client: "Etcd3Client", request: Callable[["Etcd3Client"], T]) -> T:
-        try:
-            return request(client)
-        except Exception as error:
-            cause = _complaint(error)
-            if not self._credentials.user or not any(
-                each in cause for each in (*_STALE_TOKEN, _NO_LOGIN)
-            ):
-                raise
-        client.session.headers.pop("Authorization", None)
-        if _NO_LOGIN not in cause:
-            login = {"name": self._credentials.user, "password": self._credentials.password}
-            answer = client.post(client.get_url("/auth/authenticate"), json=login)
-            client.session.headers["Authorization"] = answer["token"]
+        headers = client.session.headers
+        login = {"name": self._credentials.user, "password": self._credentials.password}
+        for _ in range(2):  # with an old token, and with none
+            try:
+                return request(client)
+            except Exception as error:
+                # Whatever the cause: an etcd that has lost its data hangs on an earlier token.
+                token, complaint = headers.pop("Authorization", None), _complaint(error)
+                logs_in = _NO_TOKEN in complaint and self._credentials.user
+                if not (logs_in or (token and any(each in complaint for each in _OLD_TOKEN))):
+                    raise
+            if logs_in:
+                answer = client.post(client.get_url("/auth/authenticate"), json=login)
+                headers["Authorization"] = answer["token"]
         return request(client)
 
     def _describe(self, error: Exception) -> str:
