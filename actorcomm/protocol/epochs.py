@@ -61,6 +61,7 @@ class Append(Message, frozen=True):
     index: int
     entries: tuple[Entry, ...]
     committed: int
+    has_quorum: bool = True  # Only the first node watches all, so its side learns that from it.
 
 
 class Ack(Message, frozen=True):

@@ -56,9 +56,9 @@ class Journal:
             for serial, event in enumerate(events[: MAX_UNCOMMITTED - len(self.tail)], expected):
                 self.tail.append(Entry(node, serial, event))
 
-    def since(self, index: int) -> Append:
+    def since(self, index: int, has_quorum: bool) -> Append:
         index, applied = max(index, self.settled.applied), self.settled.applied
-        return Append(index, tuple(self.tail[index - applied :]), applied)
+        return Append(index, tuple(self.tail[index - applied :]), applied, has_quorum)
 
     def extend(self, append: Append) -> None:
         if not self.is_sealed and append.index <= self.length:

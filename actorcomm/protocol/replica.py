@@ -72,6 +72,7 @@ class Replica:
         self._unwelcomed = set(settled.first_orders) - {self.seat.node}
         self._first_applied = settled.applied
         self._handover: Handover | None = None
+        self._leader_has_quorum = True
         for seat in self.epoch.seats:
             self._applicants.pop(seat.token, None)
 
@@ -201,7 +202,7 @@ class Replica:
             case Append():
                 self._journal.extend(word)
                 self._owes_ack |= bool(word.entries) or not self.coordinator.nodes
-                self._is_polled = True
+                self._is_polled, self._leader_has_quorum = True, word.has_quorum
             case Ack(length, applied) if self.leads:
                 last = self._acks[sender.node]
                 self._acks[sender.node] = Ack(max(length, last.length), max(applied, last.applied))
@@ -226,7 +227,8 @@ class Replica:
             sent = self._sent[seat.node]
             if (beats or sent != now) and not self._watch.suspects(seat.node):
                 self._sent[seat.node] = now
-                self._post(seat, journal.since(self._acks[seat.node].length if beats else sent[0]))
+                index = self._acks[seat.node].length if beats else sent[0]
+                self._post(seat, journal.since(index, self.fate == "member"))
 
     def _follow(self, beats: bool) -> None:
         leader = self.epoch.seats[0]
@@ -272,7 +274,8 @@ class Replica:
         has_leavers = self.leads and any(node not in staying for node in self.epoch.nodes)
         has_cause = is_troubled or self._applicants or has_leavers or election.is_called_for
         if not staying or not has_cause:
-            election.candidacy, self.fate, has_news = None, "member", False
+            election.candidacy, has_news = None, False
+            self.fate = "member" if self._leader_has_quorum or not staying else "no quorum"
         else:
             self.fate = "no quorum" if election.is_hopeless else self.fate
             has_news = election.stand(is_troubled, self._draft)
