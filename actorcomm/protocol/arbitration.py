@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from actorcomm.protocol.election import Draft, Election
 from actorcomm.protocol.epochs import Epoch, Prepare, Promise, Propose
+from actorcomm.protocol.paxos import Candidacy
 from actorcomm.protocol.watch import Watch
 
 CHECK_S = 1.0  # The first node sees to it this often that the arbiter has the present epoch.
@@ -46,7 +47,7 @@ class Arbitration(Election):
         super().__init__(epoch, me, watch)
         self._staying, self._leads = staying, me == epoch.nodes[0]
         self._is_empty = False  # at its last answer
-        self._has_answered = self._began_empty = False  # Both are about this candidacy.
+        self._has_answered = self._began_empty = self._is_viable = False  # in this candidacy
         self._offered: Epoch | None = None  # It may have been taken, so no other gets this vote.
         self._is_due, self._quiet_s = self._leads, 0.0
 
@@ -74,9 +75,18 @@ class Arbitration(Election):
             self._has_answered, self._began_empty = False, self._is_empty
         has_news = super().stand(is_troubled, draft)
         self._is_due |= has_news
+        present = self.candidacy.promises if self.candidacy else {}
+        was_viable, self._is_viable = self._is_viable, len(present) > 1 and self._has_answered
+        has_news |= self._is_viable and not was_viable
         if self.candidacy and self.candidacy.proposal and self._has_answered and not self._offered:
             self._offered, self._is_due = self.candidacy.proposal, True
         return has_news
+
+    def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
+        """A smaller side needs its rivals to defer too. Those that it cannot hear must not."""
+        if candidacy.proposal is None and self._is_viable and node in candidacy.promises:
+            return Prepare(candidacy.ballot, is_backed=True)
+        return candidacy.word
 
     def take_offer(self, beats: bool) -> Offer | None:
         if self.candidacy and self.candidacy.proposal and self.is_won:

@@ -75,6 +75,9 @@ class Election:
             candidacy.is_backed = is_new = True
         return is_new
 
+    def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
+        return candidacy.word
+
     def _vote(self, word: Prepare | Propose) -> Promise:
         return self._voter.answer(word)
 

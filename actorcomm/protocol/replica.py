@@ -287,7 +287,7 @@ class Replica:
             self._announce(candidacy.proposal)
         elif has_news or beats:
             for seat in self._others():
-                self._post(seat, candidacy.word)
+                self._post(seat, election.word_for(seat.node, candidacy))
 
     def _draft(self, present: Iterable[int]) -> Epoch:
         journal, epoch = self._journal, self.epoch

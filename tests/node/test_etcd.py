@@ -20,7 +20,7 @@ def test_a_job_outlives_etcd_then_its_data_and_then_all_nodes_but_one(jobs, etcd
     server, job = etcd(), jobs.prepare(counts_until_told)
     url = f"etcd://127.0.0.1:{jobs.reserve_port()},{server.address}/job"
     for _ in range(3):
-        job.add_node(1, "--join", url, "--min-ranks", 3)
+        job.add_node(1, "--join", url, "--start-ranks", 3)
     reached(job, [3])
     [founder] = (node for node in job.nodes if "has 1 of 3 ranks" in node.output)
     leaver, last = (node for node in job.nodes if node is not founder)
@@ -49,7 +49,7 @@ def test_the_larger_side_wins_though_both_reach_etcd_and_no_side_wins_without_it
 ):
     *hosts, fourth = network(4)
     server, job = etcd(fourth, fourth.address6), jobs.prepare(counts_until_told)
-    flags = ["--join", server.url(), "--min-ranks", 2, "--node-timeout", 1.5]
+    flags = ["--join", server.url(), "--start-ranks", 2, "--node-timeout", 1.5]
     first = job.add_node(1, *flags, host=hosts[0])
     first.await_output("has 1 of 2 ranks")
     voter = job.add_node(0, *flags, host=hosts[1])
