@@ -16,6 +16,7 @@ FRAME_BYTES = 256 << 10
 FRAME_RECORDS = 32
 
 _BYTES = (bytes,)
+_encode = msgspec.msgpack.encode
 _PAIR = msgpack.Packer().pack_array_header(2)  # how a `Frame` begins
 
 
@@ -35,7 +36,10 @@ class Framer:
             for start in range(0, len(payload), FRAME_BYTES):
                 self._number += 1
                 self._send(payload[start : start + FRAME_BYTES])
-        packed = self._pack((record.__struct_config__.tag, *astuple(record)))
+        try:
+            packed = _encode(record)
+        except UnicodeError:
+            packed = self._pack((record.__struct_config__.tag, *astuple(record)))
         self._packed.append(packed)
         self._nbytes += len(packed)
         if self._nbytes >= FRAME_BYTES or len(self._packed) >= FRAME_RECORDS:

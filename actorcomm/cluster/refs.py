@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from actorcomm.actors import cycles
@@ -69,24 +70,21 @@ class RemoteRef(Ref[Message]):
     def _request(
         self, message: Message, answer: asyncio.Future[Any], caller: Cell | None
     ) -> Withdraw:
-        return self._prepare_request(message, caller)(answer)
+        payload = payloads.encode(message, self._mesh.describe)
+        return self._submit(payload, () if caller is None else self._wait_as(caller), answer)
 
     def _prepare_request(
         self, message: Message, caller: Cell | None
     ) -> Callable[[asyncio.Future[Any]], Withdraw]:
         payload = payloads.encode(message, self._mesh.describe)
-        chain: cycles.Chain = ()
-        if caller is not None:
-            cycles.Waiting(caller, None)
-            chain = self._chain_of(caller)
+        return partial(self._submit, payload, () if caller is None else self._wait_as(caller))
 
-        def submit(answer: asyncio.Future[Any]) -> Withdraw:
-            self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
-            return request.withdraw
+    def _submit(self, payload: bytes, chain: cycles.Chain, answer: asyncio.Future[Any]) -> Withdraw:
+        self.peer.submit(request := Request(self.name, self.path, payload, chain, answer))
+        return request.withdraw
 
-        return submit
-
-    def _chain_of(self, caller: Cell) -> cycles.Chain:
+    def _wait_as(self, caller: Cell) -> cycles.Chain:
+        cycles.Waiting(caller, None)
         callers = cycles.chain_of(caller, self._mesh.name)
         return [(name[-MAX_CALLER_LENGTH:], token) for name, token in callers]
 

@@ -36,7 +36,7 @@ def _sentence(ranks: list[int], cause: str) -> str:
     verb, space, rest = cause.partition(" ")
     if len(ranks) > 1:
         verb = {"was": "were", "has": "have"}.get(verb, verb)
-    return f"{name_ranks(ranks)} {verb}{space}{rest}"
+    return f"{name_ranks(sorted(ranks))} {verb}{space}{rest}"
 
 
 def _duration(seconds: float) -> str:

@@ -50,9 +50,9 @@ def test_sigterm_drains_a_rank_or_a_node_between_two_steps(jobs):
     job = jobs.start(forks_without_a_warning, [2, 2])
     assert job.exit_codes() == [0, 143], job.output
     assert job.returned() == {0: ([4, 4, 4, 3, 3, 3, 1], -signal.SIGTERM)}
-    [first, (step, what, size)] = changes(job.node)
+    [first, last] = changes(job.node)
     assert first == (3, "rank 1 drained", 3)
-    assert (step, sorted(re.findall(r"\d", what)), size) == (6, ["2", "3"], 1)
+    assert last == (6, "ranks 2, 3 drained", 1)
     assert "Traceback" not in job.output
 
 
