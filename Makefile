@@ -6,7 +6,7 @@ GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-gpu test-huge lint soak bench bench-shaped clean
+.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# A million schedules. Options go in ARGS, as in: make simulate ARGS="--replay 1234"
+simulate: $(VENV)/.dev
+	$(BIN)/python -m tests.simulator $(ARGS)
 
 # It needs root. Options go in ARGS, as in: make soak ARGS="--faults 100 --seed 7"
 soak: $(VENV)/.dev

@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=24, help="rounds of the random kill test")
     parser.addoption("--kill-seed", type=int, default=0, help="its seed")
     parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
-    parser.addoption("--schedules", type=int, default=250, help="of the nodes' agreement")
+    parser.addoption("--schedules", type=int, default=2100, help="that the simulator plays")
     parser.addoption("--huge", action="store_true", help="move arrays of more than 2 GiB")
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
 

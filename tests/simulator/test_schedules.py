@@ -1,0 +1,56 @@
+"""Thousands of schedules keep the promises, and between them see everything happen."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.__main__ import play_all
+from tests.simulator.world import CLIMATES
+
+OF_ANY_JOB = ("finished", "Mismatch", "MembershipChanged", "a fault in a recovery", "shrunk")
+OF_RANKS = (
+    "rolled forward",
+    "a replacement",
+    "a new rank",
+    "Drained",
+    "removed as frozen",
+    "Break",
+)
+OF_NODES = ("Evicted", "NoQuorum", "member", "outlived the founder")
+OUTCOMES = {
+    "one host": OF_RANKS,
+    "ranks": OF_RANKS,
+    "stalls": ("removed as absent", "removed as frozen"),
+    "nodes": OF_NODES,
+    "votes": OF_NODES,
+    "arbiter": ("arbitrates", *OF_NODES),
+    "all": (),
+}
+
+
+@pytest.mark.parametrize("climate", CLIMATES, ids=lambda climate: climate.name)
+def test_the_promises_hold(request, climate):
+    seeds = range(CLIMATES.index(climate), request.config.getoption("schedules"), len(CLIMATES))
+    _, seen, failures = play_all(seeds)
+    assert not failures, 'replay one with: make simulate ARGS="--replay SEED"'
+    expected = (*climate.faults, *OF_ANY_JOB, *OUTCOMES[climate.name])
+    assert not [each for each in expected if not seen[each]]
+
+
+def test_a_seed_gives_one_trace_whatever_the_hash_seed():
+    def trace(hash_seed):
+        script = "from tests.simulator.__main__ import replay\nfor n in range(24): replay(n, True)"
+        return subprocess.run(
+            [sys.executable, "-c", script],
+            env={**os.environ, "PYTHONHASHSEED": hash_seed},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+
+    assert "IS STRUCK" in (first := trace("1"))
+    assert first == trace("2")
