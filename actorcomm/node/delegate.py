@@ -135,7 +135,7 @@ class Delegate:
                 self._arbiter.offer(effect, self._arbitrated)
             else:
                 self._obey(effect)
-        if self._gate is not None and self._epoch != replica.epoch.number:
+        if self._gate is not None and self._epoch != replica.epoch.number and replica.epoch.seats:
             self._epoch, seats = replica.epoch.number, replica.epoch.seats
             self._peers[:] = [self._reach(seat) for seat in seats if seat != replica.seat][
                 :MAX_KNOWN

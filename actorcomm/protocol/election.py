@@ -8,6 +8,7 @@ from actorcomm.protocol.watch import Watch
 
 TURN_S = 0.05  # Candidates go in the order of their seats, this far apart.
 MAX_TURNS = 10
+GRACE_S = 0.15  # for a word that is on its way
 # A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
 # wait again. So none stands for this share of a timeout after each of its words.
 DEFERENCE = 0.3
@@ -28,8 +29,12 @@ class Election:
 
     @property
     def is_hopeless(self) -> bool:
-        """Too many are certainly dead for a quorum ever to be found."""
-        return not self._epoch.is_quorum(set(self._epoch.nodes) - self._watch.gone)
+        """Too many are certainly dead for a quorum ever to be found.
+
+        A node that has left can be found closed before its decision to leave has arrived.
+        """
+        living = set(self._epoch.nodes) - self._watch.gone
+        return self.trouble_s > GRACE_S and not self._epoch.is_quorum(living)
 
     @property
     def is_won(self) -> bool:
@@ -83,17 +88,19 @@ class Election:
 
     def _has_enough(self, present: Collection[int]) -> bool:
         missing = [node for node in self._epoch.nodes if node not in present]
-        if not all(map(self._watch.suspects, missing)) or not self._can_decide(present):
+        if not self._can_decide(present):
             self._ripe_s = 0.0
             return False
-        return self._watch.gone.issuperset(missing) or self._ripe_s >= self._wait_s(missing)
+        is_due = self._ripe_s >= self._wait_s(missing) and all(map(self._watch.suspects, missing))
+        return is_due or self._watch.gone.issuperset(missing)
 
     def _can_decide(self, present: Collection[int]) -> bool:
         return self._epoch.is_quorum(present)
 
     def _wait_s(self, missing: Collection[int]) -> float:
-        """When a network comes back, it does not come back to all at the same moment."""
-        return 0.0 if self.trouble_s <= self._watch.timeout else self._watch.timeout / 2
+        """It may be this node's network that was away, and that does not come back to all at the
+        same moment. So the rest get as long again as the others took."""
+        return min(max(GRACE_S, self.trouble_s - self._ripe_s), self._watch.timeout / 2)
 
     def _yield_to(self, ballot: Ballot) -> None:
         self._highest, self.candidacy = ballot, None

@@ -102,7 +102,7 @@ class Replica:
 
     @property
     def leads(self) -> bool:
-        return self.epoch.seats[0] == self.seat
+        return self.epoch.seats[:1] == (self.seat,)  # The last to leave leaves no seat.
 
     @property
     def is_hopeless(self) -> bool:
