@@ -10,7 +10,7 @@ TURN_S = 0.05  # Candidates go in the order of their seats, this far apart.
 MAX_TURNS = 10
 GRACE_S = 0.15  # for a word that is on its way
 # A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
-# wait again. So none stands for this share of a timeout after each of its words.
+# wait again. So none stands, or is heard, for this share of a timeout after each of its words.
 DEFERENCE = 0.3
 
 Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
@@ -25,6 +25,7 @@ class Election:
         self.trouble_s = 0.0  # for which a node that this one needs has seemed lost
         self._voter, self._highest = Voter(), Ballot()
         self._tries, self._pause_s = 0, 0.0
+        self._loyal_s = 0.0  # for which it still sticks to a backed candidate
         self._ripe_s = 0.0  # for which enough have answered
 
     @property
@@ -48,13 +49,18 @@ class Election:
     def tick(self, seconds: float, is_troubled: bool) -> None:
         self.trouble_s = self.trouble_s + seconds if is_troubled else 0.0
         self._pause_s = max(0.0, self._pause_s - seconds)
+        self._loyal_s = max(0.0, self._loyal_s - seconds)
         self._ripe_s += seconds
 
     def answer(self, word: Prepare | Propose) -> Promise:
+        # Nodes that send but cannot hear would outbid each other, and it, without end.
+        if self._loyal_s and isinstance(word, Prepare) and not word.is_backed:
+            return self._voter.promise
         if word.ballot > self._highest:
             self._yield_to(word.ballot)
         if isinstance(word, Prepare) and word.is_backed and word.ballot == self._highest:
-            self._pause_s = max(self._pause_s, DEFERENCE * self._watch.timeout)
+            self._loyal_s = DEFERENCE * self._watch.timeout
+            self._pause_s = max(self._pause_s, self._loyal_s)
         return self._vote(word)
 
     def hear(self, node: int, promise: Promise) -> None:
@@ -78,6 +84,8 @@ class Election:
         present = candidacy.promises
         if not candidacy.is_backed and self._epoch.is_quorum(present) and self._can_decide(present):
             candidacy.is_backed = is_new = True
+        if candidacy.is_backed and candidacy.proposal is None:
+            self._loyal_s = DEFERENCE * self._watch.timeout
         return is_new
 
     def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
@@ -103,7 +111,7 @@ class Election:
         return min(max(GRACE_S, self.trouble_s - self._ripe_s), self._watch.timeout / 2)
 
     def _yield_to(self, ballot: Ballot) -> None:
-        self._highest, self.candidacy = ballot, None
+        self._highest, self.candidacy, self._loyal_s = ballot, None, 0.0
         # Longer each time, so that one of two rivals gets through.
         self._pause_s = TURN_S * (2 + self._turn()) * (1 + self._tries)
 

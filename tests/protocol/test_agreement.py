@@ -6,7 +6,7 @@ import pytest
 
 from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.election import Election
-from actorcomm.protocol.epochs import Ack, Ballot, Envelope, Epoch, Promise, Seat
+from actorcomm.protocol.epochs import Ack, Ballot, Envelope, Epoch, Prepare, Promise, Seat
 from actorcomm.protocol.events import Interrupted, Joining
 from actorcomm.protocol.joining import Address, NodeTerms
 from actorcomm.protocol.paxos import Candidacy
@@ -60,6 +60,14 @@ def test_a_closed_port_may_be_ahead_of_the_decision_that_its_node_has_left():
     assert not election.is_hopeless
     election.tick(0.15, True)
     assert election.is_hopeless
+
+
+def test_a_backed_candidate_is_not_outbid_by_nodes_that_cannot_hear():
+    election = Election(epoch_of(5), 3, Watch(timeout=1.0))
+    election.answer(Prepare(Ballot(1, 0), is_backed=True))
+    assert election.answer(Prepare(Ballot(2, 1))).promised == Ballot(1, 0)
+    election.tick(0.5, False)
+    assert election.answer(Prepare(Ballot(2, 1))).promised == Ballot(2, 1)
 
 
 def test_the_last_node_to_leave_may_leave_an_empty_epoch():

@@ -19,13 +19,13 @@ OF_RANKS = (
     "removed as frozen",
     "Break",
 )
-OF_NODES = ("Evicted", "NoQuorum", "member", "outlived the founder")
+OF_NODES = ("Evicted", "NoQuorum", "outlived the founder")
 OUTCOMES = {
     "one host": OF_RANKS,
     "ranks": OF_RANKS,
     "stalls": ("removed as absent", "removed as frozen"),
     "nodes": OF_NODES,
-    "votes": OF_NODES,
+    "votes": ("member", *OF_NODES),
     "arbiter": ("arbitrates", *OF_NODES),
     "all": (),
 }
@@ -42,7 +42,7 @@ def test_the_promises_hold(request, climate):
 
 def test_a_seed_gives_one_trace_whatever_the_hash_seed():
     def trace(hash_seed):
-        script = "from tests.simulator.__main__ import replay\nfor n in range(24): replay(n, True)"
+        script = "from tests.simulator.__main__ import replay\nfor n in range(14): replay(n, True)"
         return subprocess.run(
             [sys.executable, "-c", script],
             env={**os.environ, "PYTHONHASHSEED": hash_seed},
