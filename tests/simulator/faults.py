@@ -6,6 +6,7 @@ the process whose moment it is. Most faults after the first wait for a moment of
 
 import itertools
 
+from actorcomm.protocol.messages import Drain
 from tests.simulator.network import CONTROL, PAYLOAD, REJECTS
 from tests.simulator.node import FAILURE_TIMEOUT_S, NODE_TIMEOUT_S, SIGKILL, Node
 from tests.simulator.oracle import is_quorum
@@ -18,6 +19,7 @@ IN_A_CHANGE |= {"Append": 8, "Welcome": 1}
 IN_A_VOTE = {"Prepare": 3, "Promise": 4, "Propose": 3, "Decided": 2, "Handover": 1}
 
 OF_RANKS = ("kill", "kill", "kill", "crash", "drain", "freeze", "kill_the_actor", "join")
+OF_PAYLOADS = ("break_a_link", "keep_breaking_a_link")
 OF_PROGRESS = ("stay_away", "stay_away", "hold_the_gil", "be_busy", "suspend_all")
 OF_NODES = ("kill_node", "unplug_node", "stop_node", "freeze_node", "join")
 OF_LINKS = ("partition", "partition", "cut_one_way", "cut_a_link", "cut_all", "storm")
@@ -112,7 +114,7 @@ class Faults:
 
     def drain(self, rank):
         if rank.engine is not None:
-            rank.engine.standing.is_draining = True
+            rank.inbox.send(Drain())
 
     def kill_the_actor(self, rank):
         rank.after(0, rank.restart_actor)
@@ -126,6 +128,23 @@ class Faults:
             rank.node.after(FAILURE_TIMEOUT_S, rank.node.miss, rank)
             if seconds > 2 * FAILURE_TIMEOUT_S:
                 self._world.after(seconds, self._oracle.has_thawed, rank)
+
+    def break_a_link(self, rank):
+        for peer in self._peer_elsewhere(rank):
+            for medium in self._world.media.values():
+                medium.broken |= {(rank, peer), (peer, rank)}
+            if self._world.seen["break_a_link"] > 2:  # They might all strike one operation.
+                self._oracle.may_time_out = True
+
+    def keep_breaking_a_link(self, rank):
+        for peer in self._peer_elsewhere(rank):
+            for one, other in ((rank, peer), (peer, rank)):
+                one.bad_links.add(other)
+                one.is_harmed = one.is_harmed or "unreachable"
+
+    def _peer_elsewhere(self, rank):
+        peers = [each for each in self._world.ranks if each.node is not rank.node]
+        return self._rng.sample(peers, min(1, len(peers)))
 
     def be_busy(self, rank):
         rank.pause(BRIEF_S)

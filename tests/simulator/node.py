@@ -30,7 +30,8 @@ class Node(Process):
         self.joining = events.Joining(ranks, self.address, terms)
         self.replica, self.end, self.fate = None, None, "member"
         self.is_killed = self.is_unplugged = self.is_interrupted = False
-        self.ranks, self.watched = {}, set()
+        self.ranks, self.watched, self._stateful = {}, set(), set()
+        self._is_stopping = False
         self._accepted, self._doomed, self._epoch = set(), set(), None
         self._waited_s = 0.0  # to get in, for the first ranks, or for a quorum
         self.after(0, self._tick)
@@ -38,8 +39,8 @@ class Node(Process):
     def __repr__(self):
         return f"node {chr(ord('A') + self.number)}"
 
-    def found(self, min_ranks, restarts):
-        coordinator = Coordinator(self.joining.terms, min_ranks, restarts)
+    def found(self, start_ranks, restarts, min_ranks):
+        coordinator = Coordinator(self.joining.terms, start_ranks, restarts, min_ranks)
         self.replica = Replica.found(self.token, self.address, self.joining, coordinator)
         if self.world.arbiter is not None:
             self.world.arbiter.standing = self.replica.epoch
@@ -68,11 +69,11 @@ class Node(Process):
     def _tick(self):
         replica = self.replica
         self.after(TICK_S, self._tick)
-        is_gathering = replica is not None and replica.leads and replica.coordinator.job is None
+        is_gathering = replica is not None and replica.leads and replica.coordinator.is_gathering
         is_waiting = replica is None or is_gathering or self.fate == "no quorum"
         self._waited_s = self._waited_s + TICK_S if is_waiting else 0.0
         if self._waited_s > JOIN_TIMEOUT_S and is_gathering and self.fate == "member":
-            self.world.seen["gave up gathering"] += 1
+            self.world.oracle.gives_up_gathering(self)
             replica.submit(events.GaveUp(JOIN_TIMEOUT_S))
             self._waited_s = 0.0
         if self._waited_s > JOIN_TIMEOUT_S:
@@ -183,7 +184,7 @@ class Node(Process):
             case actions.Spawn(member):
                 world.oracle.spawns(self, member)
                 self.ranks[member] = rank = Rank(self, member)
-                if self.is_interrupted:
+                if self._is_stopping:
                     rank.is_harmed = True
                     rank.die(-SIGTERM)
             case actions.Kill(member) if member in self.ranks:
@@ -198,9 +199,15 @@ class Node(Process):
                 self.die()
 
     def _signal_ranks(self, number):
+        if self._is_stopping and number != SIGKILL:
+            return
+        self._is_stopping = True
         for rank in self.ranks.values():
-            rank.is_harmed = True
-            self.world.after(self.world.lag(self.world.pipe_s), rank.die, -number)
+            if number == SIGTERM and rank.member in self._stateful & self.watched:
+                rank.inbox.send(messages.Drain())
+            else:
+                rank.is_harmed = True
+                self.world.after(self.world.lag(self.world.pipe_s), rank.die, -number)
 
     def hello(self, rank):
         self.after(self.world.lag(self.world.pipe_s), self._greet, rank)
@@ -212,7 +219,9 @@ class Node(Process):
 
     def hear_rank(self, rank, message):
         if rank.member in self._accepted:
-            if isinstance(message, messages.Leave):
+            if isinstance(message, messages.Stateful):
+                self._stateful.add(rank.member)
+            elif isinstance(message, messages.Leave):
                 self.watched.discard(rank.member)
                 if rank.member in self._doomed:
                     rank.inbox.send(messages.Farewell())

@@ -83,6 +83,13 @@ class Oracle:
         require(is_due, NO_SPECIAL_RANK, "{} was with a quorum, but is told {}", node, node.fate)
         self.harm([node])
 
+    def gives_up_gathering(self, node):
+        ready = [rank for rank in self._world.ranks if self._is_at_work(rank)]
+        is_short = len(ready) < self._world.min_ranks or not self._world.ranks
+        require(is_short, NO_SILENT_HANG, "{} gives up waiting for ranks, with {}", node, ready)
+        self._seen["gave up below --min-ranks"] += bool(self._world.ranks)
+        self.may_fail = True
+
     def spawns(self, node, member):
         require(member not in self._spawned, ONE_JOB, "{} is started twice", member)
         self._spawned.add(member)

@@ -26,12 +26,15 @@ class Crash(Exception):
 
 
 class Rank(Process):
+    is_supervised = False  # or it would take this process's SIGTERM
+
     def __init__(self, node, member):
         super().__init__(world := node.world)
         self.node, self.member, self.number = node, member, len(world.ranks)
         world.ranks.append(self)
         self.inbox, self._outbox = Pipe(self, self._hear), Pipe(node, node.hear_rank)
         self.engine = self.welcome = None
+        self.bad_links = set()  # the ranks to which each new link of its own breaks
         self.view = 0  # the last one that it was given
         self.ending = None  # how its script ended: "finished", or an exception
         self.absence_s = 0.0  # which its script is about to spend elsewhere

@@ -22,7 +22,7 @@ OF_RANKS = (
 OF_NODES = ("Evicted", "NoQuorum", "outlived the founder")
 OUTCOMES = {
     "one host": OF_RANKS,
-    "ranks": OF_RANKS,
+    "ranks": ("Severed", "removed as unreachable", "gave up below --min-ranks", *OF_RANKS),
     "stalls": ("removed as absent", "removed as frozen"),
     "nodes": OF_NODES,
     "votes": ("member", *OF_NODES),

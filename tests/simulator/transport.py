@@ -21,7 +21,7 @@ class Medium:
     """The memory or the links that go by one name."""
 
     def __init__(self):
-        self.ends = {}
+        self.ends, self.broken = {}, set()  # The second has pairs of ranks.
         self.posts = defaultdict(dict)  # by exchange and phase, then by place
 
 
@@ -80,6 +80,19 @@ class ModelTransport:
             return [place for place in range(self._size) if place not in self._posts(self._phase)]
         has_moved, self._has_moved = self._has_moved, False
         return [] if has_moved else [place for place in range(self._size) if place != self._place]
+
+    def severed(self):
+        return [place for place, end in self._medium.ends.items() if self._is_severed_from(end)]
+
+    def _is_severed_from(self, end):
+        rank, peer = self._rank, end._rank
+        if peer.node is rank.node:
+            return False
+        is_closed = peer.is_dead and not peer.node.is_unplugged
+        return is_closed or self._is_broken(rank, peer)
+
+    def _is_broken(self, rank, peer):
+        return peer in rank.bad_links or (rank, peer) in self._medium.broken
 
     def release(self):
         pass
@@ -151,6 +164,8 @@ class ModelTransport:
         for end in () if self.is_local else self._medium.ends.values():
             if end._rank.is_dead and self._world.rng.random() < 0.5:
                 return  # Its last bytes never left.
+            if self._is_broken(rank, end._rank):
+                return
             if network.is_cut(PAYLOAD, end._rank.node, rank.node):
                 network.hold_up(rank, self._arrive, key)
                 return

@@ -5,11 +5,13 @@ import random
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from actorcomm.actors.platform import Platform, this_thread
 from tests.simulator.agenda import Agenda, Process
 from tests.simulator.arbiter import Arbiter
 from tests.simulator.faults import (
     OF_LINKS,
     OF_NODES,
+    OF_PAYLOADS,
     OF_PROGRESS,
     OF_RANKS,
     OF_THE_ARBITER,
@@ -35,7 +37,7 @@ class Climate(NamedTuple):
 
 CLIMATES = (
     Climate("one host", OF_RANKS, (1,), (2, 3, 3, 4), 3),
-    Climate("ranks", OF_RANKS, (1, 2, 2), (1, 2, 2), 3),
+    Climate("ranks", (*OF_RANKS, *OF_PAYLOADS), (2, 2, 3), (1, 1, 2), 3),
     Climate("stalls", (*OF_PROGRESS, "kill", "freeze"), (1, 1, 2), (2, 3), 2),
     Climate("nodes", (*OF_NODES, *OF_LINKS, "kill"), (2, 3, 3), (0, 1, 1, 2), 2),
     Climate("votes", (*OF_LINKS, "storm", "kill_node", "freeze_node"), (3, 4, 5), (0, 0, 1), 2),
@@ -69,9 +71,11 @@ class World(Process):
         self.faults = Faults(self, climate.faults, rng.choice([1, 2, 2, 3, 3, 4]))
         counts = [rng.choice(climate.ranks) for _ in range(rng.choice(climate.nodes))]
         counts[-1] += max(0, 2 - sum(counts))
-        min_ranks = max(1, sum(counts) - (rng.random() < 0.25))
-        self.note(climate.name, self.on_failure, (counts, f"min_ranks={min_ranks}", self.steps))
-        Node(self, counts[0]).found(min_ranks, rng.choice([0, 1, 2, 2]))
+        start_ranks = max(1, sum(counts) - (rng.random() < 0.25))
+        self.min_ranks = rng.choice([0, 0, 0, 0, start_ranks, start_ranks - 1])
+        sizes = f"ranks {counts}, of which {start_ranks} start and {self.min_ranks} are needed"
+        self.note(climate.name, self.on_failure, f"{sizes}; steps {self.steps}")
+        Node(self, counts[0]).found(start_ranks, rng.choice([0, 1, 2, 2]), self.min_ranks)
         for count in counts[1:]:
             self.after(self.lag(self.control_s), self.add_node, count)
 
@@ -102,11 +106,21 @@ def play(seed, trace=None):
 
     async def run():  # An engine has to be built on a loop, though nothing here uses one.
         world = World(seed, trace)
+        this_thread.platform = _VirtualTime(world.agenda)
         world.oracle.conclude(world.agenda.run())
         return world.seen
 
-    loop = asyncio.new_event_loop()
+    loop, platform = asyncio.new_event_loop(), this_thread.platform
     try:
         return loop.run_until_complete(run())
     finally:
+        this_thread.platform = platform
         loop.close()
+
+
+class _VirtualTime(Platform):
+    def __init__(self, agenda):
+        self._agenda = agenda
+
+    def now(self):
+        return self._agenda.now
