@@ -26,7 +26,7 @@ class Election:
         self._voter, self._highest = Voter(), Ballot()
         self._tries, self._pause_s = 0, 0.0
         self._loyal_s = 0.0  # for which it still sticks to a backed candidate
-        self._ripe_s = 0.0  # for which enough have answered
+        self._ripe_s = 0.0  # for which enough have answered, and no more
 
     @property
     def is_hopeless(self) -> bool:
@@ -67,6 +67,7 @@ class Election:
         if promise.promised > self._highest:
             self._yield_to(promise.promised)
         elif self.candidacy is not None:
+            self._ripe_s *= node in self.candidacy.promises  # More may be about to follow it.
             self.candidacy.hear(node, promise)
 
     def stand(self, is_troubled: bool, draft: Draft) -> bool:

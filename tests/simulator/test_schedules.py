@@ -26,7 +26,7 @@ OUTCOMES = {
     "stalls": ("removed as absent", "removed as frozen"),
     "nodes": OF_NODES,
     "votes": ("member", *OF_NODES),
-    "arbiter": ("arbitrates", *OF_NODES),
+    "arbiter": ("arbitrates", "Evicted", "outlived the founder"),
     "all": (),
 }
 
