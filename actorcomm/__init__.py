@@ -30,6 +30,7 @@ from actorcomm.errors import (
     ActorDied,
     CallCycle,
     CallTimeout,
+    CheckpointError,
     Disconnected,
     Drained,
     Evicted,
@@ -48,6 +49,7 @@ from actorcomm.errors import (
 )
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.connect import connect
+from actorcomm.storage import has_checkpoint
 from actorcomm.training.step import Step
 from actorcomm.training.trainer import ArrayTrainer
 
@@ -72,6 +74,7 @@ __all__ = [
     "Call",
     "CallCycle",
     "CallTimeout",
+    "CheckpointError",
     "Child",
     "Communicator",
     "DeadLetter",
@@ -108,6 +111,7 @@ __all__ = [
     "attach",
     "compression",
     "connect",
+    "has_checkpoint",
     "message",
     "optim",
     "run",

@@ -36,6 +36,10 @@ class StateLost(ActorcommError):
     """No living rank holds the state that `sync` had to hand over."""
 
 
+class CheckpointError(ActorcommError):
+    """A checkpoint could not be saved or restored. It raised on all ranks."""
+
+
 class MembershipChanged(ActorcommError):
     """An operation could not commit, because the ranks in `lost` are gone."""
 

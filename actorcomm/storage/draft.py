@@ -1,0 +1,157 @@
+"""A checkpoint in the making. Any number of processes write its parts, and any may publish it."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import re
+import secrets
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from actorcomm.errors import CheckpointError
+from actorcomm.storage import folder, manifest, outline
+from actorcomm.storage.manifest import MANIFEST, Manifest, Seal, file_of
+from actorcomm.storage.reading import check_size, seal_of
+
+log = logging.getLogger("actorcomm")
+
+LOCK = ".actorcomm-lock"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class Draft:
+    """Until `close`, it shares the folder's lock, so that nobody takes it for a leftover.
+
+    The kernel frees the lock of a process that dies. All of it may raise `OSError`.
+    """
+
+    def __init__(self, parent: Path, name: str, lock: "_Lock") -> None:
+        self.name, self.published = name, parent / name
+        self._path, self._lock = parent / (name + folder.DRAFT), lock
+
+    @classmethod
+    def begin(cls, parent: Path, view: int, step: int) -> Self:
+        """It first makes room, by removing what unfinished saves have left."""
+        _make_folder(parent)
+        lock = _Lock(parent)
+        try:
+            if lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for path in folder.leftovers(parent):
+                    folder.remove(path)
+            if not lock.take(fcntl.LOCK_SH) and (left := folder.leftovers(parent)):
+                log.warning(
+                    "%s has no locks, so remove %s yourself if unused", parent, left[0].name
+                )
+            draft = cls(parent, folder.new_name(parent, view, step), lock)
+            draft._path.mkdir()
+        except BaseException:
+            lock.close()
+            raise
+        return draft
+
+    @classmethod
+    def join(cls, parent: Path, name: str) -> Self:
+        """Take part in one that another process has begun."""
+        if not (parent / (name + folder.DRAFT)).is_dir():
+            raise CheckpointError(
+                "it does not see what was just made there, and all must share that folder; "
+                "use a file system that every host mounts"
+            )
+        (lock := _Lock(parent)).take(fcntl.LOCK_SH)
+        return cls(parent, name, lock)
+
+    def write(
+        self, part: str, value: outline.Flat, fetch: Callable[[Any], outline.Array] = np.asarray
+    ) -> Seal:
+        """The part is on the disk when it returns. `fetch` brings an array to the host."""
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+        if (file := self._path / file_of(part)).exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file))
+        try:
+            save_file(outline.as_tensors(value, fetch), file)
+        except SafetensorError as error:  # Only its text has the cause.
+            if found := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1])), str(file)) from None
+            raise CheckpointError(f"{file}: {error}") from None
+        _follow_umask(file)
+        _sync(file)
+        return seal_of(file)
+
+    def publish(self, content: Manifest) -> None:
+        """Once all parts are written. It may be repeated, if the one who tried has died."""
+        if not self.published.exists():
+            for part, seal in content.parts.items():
+                check_size(self._path / file_of(part), seal)
+            # Never in place, since a publisher that is taken for dead may yet rename the draft.
+            text = self._path / f"{MANIFEST}.{secrets.token_hex(4)}"
+            text.write_bytes(manifest.encode(content))
+            _sync(text)
+            text.replace(self._path / MANIFEST)
+            _sync(self._path)
+            self._path.rename(self.published)
+        _sync(self.published.parent)
+
+    def discard(self) -> None:
+        """It leaves a published one alone."""
+        folder.remove(self._path)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+class _Lock:
+    def __init__(self, parent: Path) -> None:
+        self._descriptor = os.open(parent / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False  # A save may still be running then.
+
+    def take(self, how: int) -> bool:
+        """False if another has it, or the file system has no locks."""
+        try:
+            fcntl.flock(self._descriptor, how)
+        except OSError as error:
+            if error.errno not in (errno.EWOULDBLOCK, *_NO_LOCKS):
+                raise
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._close.alive:
+            with contextlib.suppress(OSError):
+                self.take(fcntl.LOCK_UN)  # A forked child would otherwise keep it.
+                self._close()
+
+
+def _make_folder(path: Path) -> None:
+    missing = [each for each in (path, *path.parents) if not each.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        _sync(each.parent)
+
+
+def _follow_umask(file: Path) -> None:
+    """safetensors makes files that only their owner can read."""
+    try:
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):  # It has no modes.
+            raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # Some cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
