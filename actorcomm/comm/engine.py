@@ -19,6 +19,7 @@ from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.errors import ActorcommError, InvalidArgument
 from actorcomm.protocol.messages import FREIGHT, JOB, Group, Install, Progress, View
+from actorcomm.schedules.network import LinkHistory
 from actorcomm.transports.courier import Courier, Mailroom
 
 MAX_GROUPS = 1024  # open, or closed since the last view change
@@ -40,6 +41,7 @@ class Engine:
         )
         self.waiting_doors: tuple[str, ...] = ()
         self._downtime = Downtime(standing, wiring.tell_node)
+        self.recalled_links: dict[Group, LinkHistory] = {}  # of restored groups, until made again
         self._channels = {JOB: self.job}
         self._registering = threading.Lock()
         self._closed: ActorcommError | None = None
@@ -76,6 +78,8 @@ class Engine:
                     )
                 self._channels[group] = Channel(group, self.standing, self.pool, self.wiring)
             channel = self._channels[group]
+            if (history := self.recalled_links.pop(group, None)) is not None:
+                channel.recall(history)
             channel.is_open = True
             return channel
 
@@ -133,6 +137,9 @@ class Engine:
         standing, settled = self.standing, dict(install.settled)
         if standing.withdrawn or (standing.view and standing.view.number >= install.view.number):
             return
+        if standing.view and not set(install.view.members) <= set(standing.view.members):
+            with self._registering:  # A newcomer has none of these figures.
+                self.recalled_links = {}
         for channel in self.channels:
             channel.settle(settled.get(channel.group, 0), install.view)
         with self._registering:

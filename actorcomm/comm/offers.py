@@ -18,7 +18,7 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.values import ALIGN_BYTES, NO_DATA, Packed, Reader
 from actorcomm.comm import exchanges
 from actorcomm.comm.exchanges import MAX_NOTE_BYTES, digest, header_of, pattern_of
-from actorcomm.comm.procedure import Finish, Party, Raised
+from actorcomm.comm.procedure import Finish, Party, Raised, Steps, Task
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.transports.base import Exchange, Move
 
@@ -130,6 +130,11 @@ def publish(signature: str, packed: Packed, party: Party, algorithm: str = "auto
         return spreading(party, [*map(reader_of, outlines)], algorithm, None)
 
     return offer(signature, packed.outline, (packed.data,), cook, party)
+
+
+def tell(signature: str, value: object, party: Party) -> Steps:
+    """The same as a step of a procedure, for a plain value."""
+    return Task(signature, partial(publish, signature, values.pack(value, "news"))).procedure(party)
 
 
 def deal(signature: str, parts: Sequence[Packed], only: int | None, party: Party) -> Exchange:

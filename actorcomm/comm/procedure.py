@@ -123,6 +123,7 @@ class Pending:
     needs: Needs = ()
     is_sync: bool = False
     summand: Summand | None = None  # if it is a plain all-reduce, which may be fused with others
+    outlasts_losses: bool = False  # It goes on over the survivors, and leaves the job broken.
     epoch: int = 0  # how many syncs this rank had queued before it
     marks: Sequence[Any] = ()  # where the caller's streams stood, on a rank that uses its GPU
     steps: Steps | None = None

@@ -31,7 +31,7 @@ from actorcomm.comm.survey import survey
 from actorcomm.errors import ActorcommError, Disconnected
 from actorcomm.protocol import messages
 from actorcomm.protocol.messages import JOB, Group, Progress, View
-from actorcomm.schedules.network import LinkHistory
+from actorcomm.schedules.network import LinkHistory, Sample
 from actorcomm.schedules.planner import Planner
 from actorcomm.transports.assembly import Seating
 from actorcomm.transports.base import Exchange, Outcome, Transport
@@ -79,6 +79,13 @@ class Sequencer:
     def release_after_queue(self) -> None:
         """Let the transport go once all that has been called is done."""
         self.submit(Pending(Operation("close()"), _release))._seen = True
+
+    def link_samples(self) -> list[Sample]:
+        return self._history.samples()
+
+    def recall(self, history: LinkHistory) -> None:
+        """Before its first operation, on all members or on none."""
+        self._history = history
 
     def newest(self) -> Operation[Any] | None:
         try:
@@ -257,7 +264,7 @@ class Sequencer:
         if standing.has_drained and self.group == JOB:  # The others are waiting for it to go.
             self._end(head, Raised(Disconnected("this rank has drained, and is leaving the job")))
             return False
-        if not is_under_way and not head.is_sync:
+        if not (is_under_way or head.is_sync or head.outlasts_losses):
             needs = head.needs if standing.shrink else None
             verdict = standing.judge(head.operation._name, self.group.ranks, needs, head.epoch)
             if verdict != "run":

@@ -13,7 +13,8 @@ from actorcomm.comm import bundles, offers
 from actorcomm.comm.exchanges import describe, fit_text, naming
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Party, Pending, Steps, Task
-from actorcomm.compression.actor import Decode, Encode, Feedback, Tensor
+from actorcomm.compression.actor import Decode, Encode, Tensor
+from actorcomm.compression.keys import Keys
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, require_choice
 from actorcomm.schedules.flows import FLOWS
@@ -22,10 +23,8 @@ from actorcomm.schedules.flows import FLOWS
 class CompressedReducer:
     """`ask` sends a message to the compressor. The communicator's worker waits for the answer."""
 
-    def __init__(self, ask: Callable[[object], Operation[Any]]) -> None:
-        self._ask = ask
-        self._feedback: dict[tuple[object, str, str], Feedback] = {}
-        self._committed: dict[tuple[object, str], str] = {}  # what each key and path stands for
+    def __init__(self, ask: Callable[[object], Operation[Any]], keys: Keys) -> None:
+        self._ask, self._keys = ask, keys
 
     def all_reduce(
         self, x: Any, op: str, out: Any, algorithm: str, codec: object, key: object, weight: object
@@ -40,7 +39,10 @@ class CompressedReducer:
                     f"got {name_of(dtype)}"
                 )
         bundle, checked = bundles.Bundle(x, op, out), bundles.check_weight(weight, op)
-        tensors = [Tensor(leaf.array, self._feedback_for(key, leaf)) for leaf in bundle.leaves]
+        tensors = [
+            Tensor(leaf.array, None if key is None else self._keys.feedback_for(key, leaf))
+            for leaf in bundle.leaves
+        ]
         how = op if checked is None else "weighted mean"
         what = f"{bundle.description}, {how}, codec={chosen}{naming(algorithm)}"
         signature = fit_text(f"all_reduce({what})")
@@ -52,12 +54,15 @@ class CompressedReducer:
             encoding = Encode(chosen, tensors, scale)
             totals = yield from self._reduce(signature, encoding, divisor, algorithm, party)
             for leaf in bundle.leaves if key is not None else ():
-                self._committed[key, leaf.path] = describe(leaf.dtype, leaf.array.shape)
+                self._keys.commit(key, leaf, is_averaged=how == "mean")
             with np.errstate(over="ignore"), working_on(totals):
                 pairs = zip(totals, bundle.leaves, strict=True)
                 return bundle.deliver([sides.convert(total, leaf.dtype) for total, leaf in pairs])
 
-        return Pending(Operation(signature), procedure)
+        pending = Pending(Operation(signature), procedure)
+        if key is not None:
+            self._keys.lend_to(pending.operation)
+        return pending
 
     def sum_into(self, targets: Sequence[Array], encoding: Encode) -> Pending:
         """A step's gradients: they need all members, and all their residuals commit together."""
@@ -81,16 +86,3 @@ class CompressedReducer:
         contributions = yield from task.procedure(party)
         keys = [key for _, key in encoding.tensors]
         return self._ask(Decode(encoding.codec, keys, residuals, contributions, divisor)).wait()
-
-    def _feedback_for(self, key: object, leaf: bundles.Leaf) -> Feedback | None:
-        if key is None:
-            return None
-        if not isinstance(key, str | int):
-            raise InvalidArgument(f"key must be a string or an int; got {key!r}")
-        description = describe(leaf.dtype, leaf.array.shape)
-        if (held := self._committed.get((key, leaf.path), description)) != description:
-            raise InvalidArgument(
-                f"key {key!r} holds the error feedback of a {held} tensor, and "
-                f"this one is {description}; give each tensor a key of its own"
-            )
-        return self._feedback.setdefault((key, leaf.path, description), Feedback(description))

@@ -1,7 +1,9 @@
 """What `connect()` gives the user."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -22,6 +24,8 @@ from actorcomm.comm.sync import Custody, check_shard
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.reduction import CompressedReducer
 from actorcomm.errors import InvalidArgument, require_count
+from actorcomm.rank.holdings import Restored
+from actorcomm.rank.saving import saving
 from actorcomm.rank.stats import Stats, read_stats
 from actorcomm.rank.tree import RankTree
 from actorcomm.transports.memory import shared_empty
@@ -43,9 +47,12 @@ class Communicator:
         self._tree, self._engine = tree, tree.engine
         if group is None:
             group = tree.engine.job, Custody(tree.engine, tree.welcome.late, tree.is_supervised)
+            if tree.holdings.restored is not None:
+                group[1].next_step = tree.holdings.restored.step + 1
         self._channel, self._custody = group
         self._rank = tree.engine.standing.member.rank
-        self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message))
+        keys = tree.holdings.keys_of(self._channel.group)
+        self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message), keys)
         self._stateful_syncs = 0
         self._model_numbers = itertools.count(1)
         self._closed: str | None = None
@@ -81,6 +88,11 @@ class Communicator:
     def joined_late(self) -> bool:
         """Whether this process is a replacement, whose first operation must be `sync`."""
         return self._tree.welcome.late
+
+    @property
+    def restored(self) -> Restored | None:
+        """What `connect(restore=...)` has found. A rank that has joined late has None."""
+        return self._tree.holdings.restored
 
     @property
     def device(self) -> str:
@@ -217,6 +229,7 @@ class Communicator:
             raise InvalidArgument("only a group has close(); to leave the job, leave connect()")
         if self._closed is None:
             self._closed = "this group is closed; make another with group()"
+            del self._tree.holdings.keys[self._channel.group]
             self._engine.close_group(self._channel)
 
     def __enter__(self) -> Self:
@@ -237,6 +250,21 @@ class Communicator:
         if self._custody.must_knock:
             return self._sync(state, shard)
         return self._start("sync", self._sync, state, shard)
+
+    def checkpoint(
+        self, path: str | os.PathLike[str], state: object = None, *, keep: int | None = 3
+    ) -> Operation[Path]:
+        """Save groups, link costs, residuals and counters, for `connect(restore=path)`.
+
+        `path` is a folder that all members share, and the result is the new checkpoint in it. The
+        first member's `state` is saved too. The newest `keep` checkpoints stay, or with None all.
+        """
+        if self._channel.group.ranks:
+            raise InvalidArgument(
+                "checkpoint() is of the whole job; call it on what connect() gave"
+            )
+        holdings, step = self._tree.holdings, _step_in(state)
+        return self._start("checkpoint", saving, self._engine, holdings, path, state, step, keep)
 
     def drain(self) -> None:
         """Leave the job at the next `sync` or trainer's step, which raises `Drained` on this rank.
@@ -259,8 +287,8 @@ class Communicator:
         return shared_empty(checked, resolved)
 
     def stats(self) -> Stats:
-        """What this process has measured so far."""
-        return read_stats()
+        """What this process has measured so far, on top of what it has restored."""
+        return read_stats(self._tree.holdings.earlier_stats)
 
     def _start_on(
         self, arrays: Any, prepare: Callable[..., Task], *arguments: Any
@@ -328,6 +356,9 @@ class Communicator:
         # Bad state should show long before a recovery needs it, without a cost in every step.
         if self._stateful_syncs > 1 and self._stateful_syncs.bit_count() == 1:
             values.outline_of(state, "state")
-        step = state.get("step") if isinstance(state, dict) else None
-        step = step if type(step) is int and 0 <= step < 1 << 63 else None
-        return self._custody.sync("sync()", lambda: state, checked, state, step=step)
+        return self._custody.sync("sync()", lambda: state, checked, state, step=_step_in(state))
+
+
+def _step_in(state: object) -> int | None:
+    step = state.get("step") if isinstance(state, dict) else None
+    return step if type(step) is int and 0 <= step < 1 << 63 else None

@@ -6,16 +6,20 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.arrays.devices import parse_device
+from actorcomm.comm.operation import Operation
 from actorcomm.comm.termination import die_on_sigterm
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.restoring import restoring
 from actorcomm.rank.section import find_section
 from actorcomm.rank.tree import RankTree, Settings
 from actorcomm.rank.venue import find_venue
+from actorcomm.storage import as_folder
 from actorcomm.transports.assembly import TRANSPORTS
 
 SHORTEST_TIMEOUT_S = 0.1
@@ -30,6 +34,7 @@ def connect(
     failure_timeout: float | None = None,
     op_timeout: float | None = None,
     device: str | int | None = None,
+    restore: str | os.PathLike[str] | None = None,
 ) -> "Connection":
     """Join the job that `actorcomm run` started, or be a job of one. Use `with` or `async with`.
 
@@ -40,6 +45,8 @@ def connect(
     turn, unless `device` names this one's, as "cuda:1" or "cpu".
     A rank is removed when it is frozen for `failure_timeout` seconds, or keeps an operation
     waiting for `op_timeout` seconds.
+    `restore` is a folder that `checkpoint()` has saved to, or one checkpoint in it. Connecting then
+    waits for all ranks, which take the newest one that is whole, or all raise `CheckpointError`.
     What is left out comes from the `[rank]` section of the node's file, or else is "raise",
     "auto", 5 and 1800.
     """
@@ -56,14 +63,14 @@ def connect(
     )
     named = None if device is None else parse_device("device", device)
     settings = Settings(Terms(on_failure, transport), failure_limit, op_limit, section)
-    return Connection(settings, named)
+    return Connection(settings, named, None if restore is None else as_folder("restore", restore))
 
 
 class Connection:
     """Leaving waits for this rank's pending operations, unless an exception is the reason."""
 
-    def __init__(self, settings: Settings, device: str | None) -> None:
-        self._settings, self._device = settings, device
+    def __init__(self, settings: Settings, device: str | None, restore: Path | None) -> None:
+        self._settings, self._device, self._restore = settings, device, restore
         self._tree: RankTree | None = None
 
     def __enter__(self) -> Communicator:
@@ -74,6 +81,12 @@ class Connection:
         except BaseException:
             self._end(tree)
             raise
+        try:
+            if restore := self._start_restoring(tree):
+                restore.wait()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         return Communicator(tree)
 
     async def __aenter__(self) -> Communicator:
@@ -83,6 +96,12 @@ class Connection:
             await asyncio.wrap_future(tree.joined, loop=loop)
         except BaseException:
             self._end(tree)
+            raise
+        try:
+            if restore := self._start_restoring(tree):
+                await restore
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
             raise
         return Communicator(tree)
 
@@ -119,6 +138,11 @@ class Connection:
         self._tree = RankTree(venue, self._settings)
         _open[self] = this_thread.platform
         return self._tree
+
+    def _start_restoring(self, tree: RankTree) -> Operation[None] | None:
+        if self._restore is None or tree.welcome.late:
+            return None
+        return tree.engine.job.submit(restoring(tree.engine, tree.holdings, self._restore))
 
     def _end(self, tree: RankTree) -> None:
         self._tree = None

@@ -14,7 +14,14 @@ class Stats:
     to_device: Transfers
 
 
-def read_stats() -> Stats:
-    if (gpu := this_rank.gpu) is None:
-        return Stats(Transfers(), Transfers())
-    return Stats(gpu.to_host, gpu.to_device)
+def read_stats(earlier: Stats | None) -> Stats:
+    """`earlier` is from a checkpoint."""
+    gpu = this_rank.gpu
+    own = Stats(Transfers(), Transfers()) if gpu is None else Stats(gpu.to_host, gpu.to_device)
+    if earlier is None:
+        return own
+    return Stats(_sum(own.to_host, earlier.to_host), _sum(own.to_device, earlier.to_device))
+
+
+def _sum(a: Transfers, b: Transfers) -> Transfers:
+    return Transfers(a.copies + b.copies, a.bytes + b.bytes, a.seconds + b.seconds)

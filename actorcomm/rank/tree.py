@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
 from actorcomm.cluster.heartbeat import Heartbeat, StallClock
@@ -24,6 +24,7 @@ from actorcomm.compression.actor import Compressor
 from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed, describe_reason
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
+from actorcomm.rank.holdings import Holdings
 from actorcomm.rank.outreach import Outreach
 from actorcomm.rank.probes import Probes
 from actorcomm.rank.section import Section
@@ -57,6 +58,7 @@ class RankTree:
     def __init__(self, venue: Venue, settings: Settings) -> None:
         self._venue, self._settings = venue, settings
         self._library = LibraryChoice(settings.terms.transport, venue.open_library)
+        self.holdings = Holdings(settings.terms.transport)
         self._communicator: Ref[Any] | None = None
         self._leaving = asyncio.Event()
         self._cause: BaseException | None = None
@@ -170,7 +172,7 @@ class RankTree:
         # These arguments are the supervisor's store: all that must outlive an actor is in them.
         # They hold it weakly, so that a trainer's share goes when the trainer does.
         stores: list[tuple[str, Any, dict[str, Any]]] = [
-            ("compressor", Compressor, {"residuals": WeakKeyDictionary()}),
+            ("compressor", Compressor, {"residuals": self.holdings.residuals}),
             ("optimizer", Optimizer, {"models": WeakValueDictionary()}),
             ("communicator", CommunicatorActor, {"engine": engine, "group_workers": group_workers}),
         ]

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -20,6 +20,7 @@ PIECE_S = 400e-6  # Links stand idle for a few of these while a pipeline fills a
 LARGEST_PIECE_BYTES = 8 << 20
 
 Pair = tuple[int, int]  # two nodes, the lower first; the same one twice for the links within it
+Sample = tuple[int, int, float, float]  # a pair, and a `Link` as it was once measured
 
 
 class Link(NamedTuple):
@@ -38,8 +39,18 @@ def pair(a: int, b: int) -> Pair:
 class LinkHistory:
     """Bad news counts at once, and good news when the median has followed it."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self._samples: dict[Pair, deque[Link]] = {}
+        self.extend(samples)
+
+    def samples(self) -> list[Sample]:
+        """Each link's, oldest first. Any thread may ask."""
+        kept = self._samples.copy().items()
+        return [(*ends, *link) for ends, links in kept for link in links.copy()]
+
+    def extend(self, samples: Iterable[Sample]) -> None:
+        for a, b, latency_s, bytes_per_s in samples:
+            self.add({(a, b): Link(latency_s, bytes_per_s)})
 
     def add(self, measured: Mapping[Pair, Link]) -> None:
         for ends, link in measured.items():

@@ -83,6 +83,11 @@ class Planner:
             self._entered.clear()
         self._busy_s, self._slow_calls, self.survey_due = 0, 0, False
 
+    def recall(self, history: LinkHistory) -> None:
+        """Take an earlier run's figures, as if from a survey that cost nothing."""
+        self._history.extend(history.samples())
+        self.learn({}, 0.0)
+
     def _enter(self, pattern: Pattern) -> Contest | None:
         """None if there is nothing to choose."""
         has_rivals = pattern.kind is not Kind.ALL_TO_ALL and len(self.network.nodes) > 1
