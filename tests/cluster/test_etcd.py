@@ -95,6 +95,9 @@ def test_the_client_is_loaded_only_on_demand_and_its_absence_is_explained(tmp_pa
 
 async def test_etcd_takes_one_epoch_of_each_number(etcd, opened):
     server, silent = etcd(), etcd()
+    silent.send_signal(signal.SIGSTOP)
+    urls = silent.url(), f"etcd://{silent.address},{server.address}/none"
+    reads = asyncio.gather(*(opened(url).read() for url in urls), return_exceptions=True)
     rivals = [opened(server.url()) for _ in range(4)]
     first = rivals[0]
     assert await first.arbitrate("job", Offer(epoch(1))) is None
@@ -115,9 +118,7 @@ async def test_etcd_takes_one_epoch_of_each_number(etcd, opened):
     with pytest.raises(Disconnected, match="etcd takes 716800"):
         await first.arbitrate("job", Offer(epoch(8, os.urandom(800_000).hex())))
 
-    silent.send_signal(signal.SIGSTOP)
-    urls = silent.url(), f"etcd://{silent.address},{server.address}/none"
-    alone, both = await asyncio.gather(*(opened(u).read() for u in urls), return_exceptions=True)
+    alone, both = await reads
     assert str(alone) == f"cannot use etcd at {silent.address}: it did not answer"
     assert both is None
 
