@@ -182,7 +182,6 @@ class Node(Process):
             case orders.Reject(call, reason):
                 world.ranks[call].inbox.send(messages.Rejected(reason))
             case actions.Spawn(member):
-                world.oracle.spawns(self, member)
                 self.ranks[member] = rank = Rank(self, member)
                 if self._is_stopping:
                     rank.is_harmed = True

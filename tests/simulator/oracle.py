@@ -32,7 +32,7 @@ class Oracle:
         self.voters = []  # the nodes of the newest epoch
         self.may_fail = False  # The faults have left no quorum, at some time.
         self.may_time_out = False  # They can keep a rank waiting for one that is not to blame.
-        self._epochs, self._views, self._spawned = {}, {}, set()
+        self._epochs, self._views = {}, {}
         self._outcomes, self._voters_of = defaultdict(list), {}
         self._holders, self._dismissed, self._late_steps = [], set(), Counter()
         self._offered, self._warnings = [], 0
@@ -89,10 +89,6 @@ class Oracle:
         require(is_short, NO_SILENT_HANG, "{} gives up waiting for ranks, with {}", node, ready)
         self._seen["gave up below --min-ranks"] += bool(self._world.ranks)
         self.may_fail = True
-
-    def spawns(self, node, member):
-        require(member not in self._spawned, ONE_JOB, "{} is started twice", member)
-        self._spawned.add(member)
 
     def delivers(self, node, members, message):
         if isinstance(message, messages.Install):
