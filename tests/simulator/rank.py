@@ -14,6 +14,7 @@ from actorcomm.comm.standing import Standing
 from actorcomm.errors import ActorcommError, Disconnected, Drained
 from actorcomm.protocol import messages
 from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.holdings import Holdings
 from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
 from tests.simulator.agenda import Pipe, Process
@@ -81,7 +82,7 @@ class Rank(Process):
         fabrics = Fabrics(LibraryChoice("auto", lambda _: None), tell)
         wiring = Wiring(partial(ModelTransport, self), self._wake, tell, self._leave_soon, fabrics)
         standing = Standing(self.member, welcome.members, world.on_failure == "shrink", tell)
-        self.welcome = welcome
+        self.welcome, self.holdings = welcome, Holdings("auto")
         self.engine = Engine(standing, wiring, lambda *_: None, world.op_timeout)
         self._actor = CommunicatorActor(self.engine, self._workers, self._workers)
         self._script = run_script(self, Communicator(self))
