@@ -2,13 +2,14 @@
 
 import typer
 
-from actorcomm.cli.bench import commands, recovery
+from actorcomm.cli.bench import commands
 from actorcomm.cli.bench.actors.command import actors
 from actorcomm.cli.bench.collectives import COLLECTIVES
+from actorcomm.cli.bench.recovery.command import recovery
 
 app = typer.Typer(no_args_is_help=True, help="Measure this machine.")
 app.command("collectives")(commands.collectives)
 for _name, _collective in COLLECTIVES.items():
     app.command(_name, help=_collective.summary)(commands.command_for(_name))
-app.command("recovery")(recovery.recovery)
+app.command("recovery")(recovery)
 app.command("actors")(actors)

@@ -1,0 +1,1 @@
+"""`actorcomm bench recovery`: how long a fault stalls the survivors."""
