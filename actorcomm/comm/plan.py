@@ -148,7 +148,7 @@ class Draft:
             return (yield collectives.outdated("plan", party))
         yield exchanges.fixed(party, self._signature, exchanges.nothing_but(None))
         if not party.planner.network.measured:
-            yield from survey(party)
+            yield from survey(party, to_its_end=True)
         worth_fusing = (party.planner.predict(exchanges.NO_MOVE)[1] + EXCHANGE_S) * COPY_BYTES_PER_S
         items = {}
         for name, pattern in self._patterns.items():

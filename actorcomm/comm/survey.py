@@ -20,22 +20,28 @@ PING_BYTES, PINGS, PING_TRIES = 8, 4, 3
 BULK_BYTES, ENOUGH_S = (64 << 10, 256 << 10, 1 << 20, 4 << 20), 0.008
 
 
-def survey(party: Party) -> Steps:
-    nodes, own, spent_s = party.planner.network.nodes, [], 0.0
-    for partners in survey_rounds(nodes, MAX_ROUNDS):
+def survey(party: Party, to_its_end: bool = False) -> Steps:
+    """Its next round only, as a rule, so that no one call waits for them all."""
+    nodes, progress = party.planner.network.nodes, party.planner.survey
+    rounds, own = survey_rounds(nodes, MAX_ROUNDS), progress.own
+    for partners in rounds[progress.rounds :]:
         partner, pings, quickest_s = partners.get(party.place), [], math.inf
         for _ in range(PING_TRIES):
             own_s, slowest_s = yield from _swap(party, partner, PING_BYTES, PINGS)
             pings.append(own_s / PINGS)
             quickest_s = min(quickest_s, slowest_s)
-            spent_s += slowest_s
+            progress.spent_s += slowest_s
         for nbytes in BULK_BYTES:
             own_s, slowest_s = yield from _swap(party, partner, nbytes, 1)
-            spent_s += slowest_s
+            progress.spent_s += slowest_s
             if slowest_s >= ENOUGH_S + quickest_s:
                 break
         if partner is not None:
             own.append((partner, min(pings), nbytes / max(own_s - min(pings), own_s / 4)))
+        progress.rounds += 1
+        if progress.rounds < len(rounds) and not to_its_end:
+            party.planner.survey_due = False  # until a call has moved data
+            return
     task = Task(SIGNATURE, lambda _: offers.publish(SIGNATURE, values.pack(own, "links"), party))
     measured: dict[tuple[int, int], Link] = {}
     for place, rows in enumerate((yield from task.procedure(party))):
@@ -45,7 +51,7 @@ def survey(party: Party) -> Steps:
             if other is not None:
                 latency_s, bytes_per_s = (latency_s + other[0]) / 2, min(bytes_per_s, other[1])
             measured[ends] = Link(latency_s, bytes_per_s)
-    party.planner.learn(measured, spent_s)
+    party.planner.learn(measured)
 
 
 def _swap(

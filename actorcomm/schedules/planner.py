@@ -6,6 +6,7 @@ only those that all have seen in a committed exchange. So all pick alike without
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from actorcomm.arrays.dtypes import is_narrow_float
 from actorcomm.schedules import costs
@@ -29,6 +30,15 @@ IDLE_SURVEY_SHARE = 0.01  # after one that found nothing new
 SLOWDOWN_CALLS = 3
 
 
+@dataclass(slots=True)
+class Survey:
+    """One that is under way. `own` has this member's partners, with their latency and rate."""
+
+    rounds: int = 0
+    spent_s: float = 0.0
+    own: list[tuple[int, float, float]] = field(default_factory=list)
+
+
 class Planner:
     """For one group in one view. `nodes` holds each member's node."""
 
@@ -38,7 +48,7 @@ class Planner:
         self._entered: dict[Pattern, Contest] = {}  # only to find them faster
         self._busy_s = self._next_survey_s = 0.0  # both since the last survey
         self._slow_calls = 0
-        self.survey_due = False
+        self.survey, self.survey_due = Survey(), False
 
     def choose(self, pattern: Pattern) -> Choice:
         if contest := self._entered.get(pattern) or self._enter(pattern):
@@ -66,13 +76,16 @@ class Planner:
         if self._slow_calls < SLOWDOWN_CALLS:
             self._slow_calls = self._slow_calls + 1 if is_slow else 0
         self._busy_s += seconds
-        if not self.network.measured:
+        if self.survey.rounds:
+            self.survey_due = True
+        elif not self.network.measured:
             self.survey_due = self._busy_s >= FIRST_SURVEY_AFTER_S
         elif self._busy_s >= self._next_survey_s:
             self.survey_due = self._slow_calls >= SLOWDOWN_CALLS or self._busy_s > SURVEY_INTERVAL_S
 
-    def learn(self, measured: Mapping[Pair, Link], survey_s: float) -> None:
-        """Take the result of a survey. If the links have changed, all contests start again."""
+    def learn(self, measured: Mapping[Pair, Link]) -> None:
+        """Take the result of the survey. If the links have changed, all contests start again."""
+        survey_s, self.survey = self.survey.spent_s, Survey()
         self._history.add(measured)
         network = self._history.network(self.network.nodes)
         is_news = not network.is_like(self.network)

@@ -104,3 +104,14 @@ def test_a_survey_finds_the_costs_of_the_links(link):
     measured = result.values[0].links
     assert set(measured) == {(0, 1), (0, 2), (1, 2)}
     assert all(each == pytest.approx(link, rel=0.15) for each in measured.values())
+
+
+def test_no_call_waits_for_a_whole_survey():
+    def main(comm):
+        runs = {"auto": timed(comm, np.ones(1 << 16, np.float32), calls=12)}
+        align(comm)
+        return runs
+
+    times = slowest(simulate(main, [1] * 5, network=Network(between=GIGABIT)), "auto")
+    delays = [seconds - min(times) for seconds in times]
+    assert 0 < max(delays) < sum(delays) / 3
