@@ -91,20 +91,18 @@ class Host(Namespace):
     def plug(self):
         self._switch.configure("ip", f"link set {self._port} master switch")
 
-    def drop(self, peers, *, inward=True, outward=True, port=None):
-        """Have this host's firewall lose packets from and to these hosts, until `heal`.
+    def drop(self, senders, port=None):
+        """Have this host's firewall lose what these hosts send, or send to one port, until `heal`.
 
-        With a `port`, only those that are addressed to it, so calls get through one way.
+        Packets are lost only on arrival: a sender's kernel would notice, and not back off.
         """
-        addresses = "{ " + ", ".join(peer.address for peer in peers) + " }"
+        addresses = ", ".join(sender.address for sender in senders)
         only = "" if port is None else f"tcp dport {port}"
-        lines = ["add table ip faults"]
-        hooks = [("input", "saddr")] * inward + [("output", "daddr")] * outward
-        for hook, end in hooks:
-            lines += [
-                f"add chain ip faults at_{hook} {{ type filter hook {hook} priority 0; }}",
-                f"add rule ip faults at_{hook} ip {end} {addresses} {only} drop",
-            ]
+        lines = [
+            "add table ip faults",
+            "add chain ip faults inward { type filter hook input priority 0; }",
+            f"add rule ip faults inward ip saddr {{ {addresses} }} {only} drop",
+        ]
         self._run(["nft", "-f", "-"], lines)
 
     def heal(self):

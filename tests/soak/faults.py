@@ -184,27 +184,42 @@ def pause_node(episode):
     yield
 
 
-def _cut_off(episode, sites, **how):
-    ranks = episode.fleet.ranks(sites)
-    for site in sites:
-        site.host.drop(episode.hosts_but(*sites), **how)
+def _cut(senders, receivers, port=None):
+    for host in receivers:
+        host.drop(senders, port)
+
+
+def _sever(side, others):
+    _cut(side, others)
+    _cut(others, side)
+
+
+def _heal(hosts):
+    for host in hosts:
+        host.heal()
+
+
+def _until_shut_out(episode, ranks):
     yield
     episode.fleet.until_gone_on_without(ranks)
     if episode.rng.random() < episode.fleet.plan.lingering:
         episode.fleet.until(lambda: not any(rank.is_alive for rank in ranks), "NoQuorum")
-    for site in sites:
-        site.host.heal()
+    _heal(episode.fleet.hosts)
 
 
 def partition(episode):
-    count = episode.rng.randint(1, episode.hosts_to_spare)
-    return _cut_off(episode, [episode.doom_site() for _ in range(count)])
+    sites = [episode.doom_site() for _ in range(episode.rng.randint(1, episode.hosts_to_spare))]
+    ranks = episode.fleet.ranks(sites)
+    _sever([site.host for site in sites], episode.hosts_but(*sites))
+    return _until_shut_out(episode, ranks)
 
 
 def one_way_partition(episode):
     """Of all packets, or of the calls between nodes."""
-    inward, port = episode.rng.random() < 0.5, episode.rng.choice([None, CONTROL_PORT])
-    return _cut_off(episode, [episode.doom_site()], inward=inward, outward=not inward, port=port)
+    site = episode.doom_site()
+    ranks, sides = episode.fleet.ranks([site]), [[site.host], episode.hosts_but(site)]
+    _cut(*episode.rng.sample(sides, 2), episode.rng.choice([None, CONTROL_PORT]))
+    return _until_shut_out(episode, ranks)
 
 
 def brief_partition(episode):
@@ -212,6 +227,17 @@ def brief_partition(episode):
     others = episode.hosts_but(site)
     peers = episode.rng.sample(others, episode.rng.randint(1, len(others)))
     episode.briefly(lambda: site.host.drop(peers), site.host.heal, site)
+    yield
+
+
+def blackout(episode):
+    """All hosts are cut off from each other for longer than the timeout, and none is lost."""
+    fleet = episode.fleet
+    episode.may_lose()
+    for host in fleet.hosts:
+        host.drop([other for other in fleet.hosts if other is not host])
+    time.sleep(fleet.plan.failure_timeout * episode.rng.uniform(1, 2.5))
+    _heal(fleet.hosts)
     yield
 
 
@@ -244,6 +270,7 @@ FIRST = {
     partition: 2,
     one_way_partition: 2,
     brief_partition: 2,
+    blackout: 1,
     reset_control: 2,
 }
 # What strikes while the job recovers from one of `LETHAL`.

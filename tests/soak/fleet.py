@@ -62,7 +62,7 @@ class Site:
 
 class Fleet:
     def __init__(self, folder, plan, hosts):
-        self.folder, self.plan = folder, plan
+        self.folder, self.plan, self.hosts = folder, plan, hosts
         self.sites = [Site(number, hosts[number], size) for number, size in enumerate(plan.ranks)]
         self.records, self.committed = [], {"step": -1, "members": []}  # the newest such step
         self._ranks, self._reader = {}, history.Reader(folder)
