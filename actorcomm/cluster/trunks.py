@@ -76,6 +76,12 @@ class Trunks:
             else:
                 return
 
+    def limit_silence(self, seconds: float) -> None:
+        """After an outage a new connection gets through long before TCP would retry an old one."""
+        if seconds < self._timeout:
+            self._timeout = seconds
+            self._dialled.clear()  # They deliver what they have, and then idle out.
+
     async def close(self) -> None:
         self._gate.on_trunk = None
         while self._accepted:
@@ -97,7 +103,8 @@ class Trunks:
                     self._refused(key, None)
             await asyncio.sleep(REDIAL_PAUSE_S)
         finally:
-            del self._dialled[key]
+            if self._dialled.get(key) is trunk:
+                del self._dialled[key]
 
     async def _serve(self, trunk: _Trunk, peer: Address) -> str | None:
         """Until it is lost, idle or refused. Returns the reason for a refusal."""

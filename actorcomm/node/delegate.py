@@ -126,6 +126,8 @@ class Delegate:
             timer.cancel()
 
     def _act(self, replica: Replica) -> None:
+        if self._trunks is not None:
+            self._trunks.limit_silence(replica.coordinator.node_timeout)
         for effect in replica.take_effects():
             if isinstance(effect, Post):
                 assert self._trunks is not None
