@@ -10,13 +10,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests import namespaces
 from tests.soak.fleet import Plan
-from tests.soak.nemesis import draw, soak
+from tests.soak.nemesis import draw, soak, why_unavailable
 
 JOBS = [
-    ((2, 1, 1), "raise"),
-    ((1, 1, 1, 1, 1), "shrink"),
+    Plan((2, 1, 1), "raise"),
+    Plan((1, 1, 1, 1, 1), "shrink"),
+    Plan((1, 2, 1), "shrink", has_etcd=True),
+    Plan((1, 1, 1, 2), "raise", has_etcd=True, floor=4),
 ]
 
 
@@ -48,18 +49,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="at least, in all jobs together")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--failure-timeout", type=float, default=2.0)
     numbers = range(len(JOBS))
     parser.add_argument("--jobs", type=int, nargs="+", choices=numbers, default=numbers)
     options = parser.parse_args()
-    if reason := namespaces.why_unavailable(with_faults=True):
+    if reason := why_unavailable():
         sys.exit(reason)
     count, began = math.ceil(options.faults / len(options.jobs)), time.monotonic()
     with ThreadPoolExecutor(len(options.jobs)) as pool:  # The jobs mostly wait.
         runs = [
             pool.submit(
                 run_job,
-                Plan(*JOBS[number], failure_timeout=options.failure_timeout, lingering=0.2),
+                JOBS[number]._replace(lingering=0.2),
                 count,
                 options.seed * len(JOBS) + number,
             )

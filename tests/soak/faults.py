@@ -28,7 +28,11 @@ class Episode:
         return (len(self.fleet.sites) - 1) // 2 - len(self._lost)
 
     @property
-    def _targets(self):
+    def has_lost_a_host(self):
+        return bool(self._lost)
+
+    @property
+    def targets(self):
         return [site for site in self.fleet.sites if site not in self._spared + self._lost]
 
     def may_lose(self, ranks=(), sites=()):
@@ -37,13 +41,13 @@ class Episode:
 
     def doom_site(self):
         """The leader more often than the others."""
-        site = self.rng.choice(self._targets + [self._oldest] * (self._oldest in self._targets))
+        site = self.rng.choice(self.targets + [self._oldest] * (self._oldest in self.targets))
         self._lost.append(site)
         self.may_lose(sites=[site])
         return site
 
     def doom_rank(self):
-        ranks = self.fleet.until(lambda: self.fleet.ranks(self._targets), "a rank to attack")
+        ranks = self.fleet.until(lambda: self.fleet.ranks(self.targets), "a rank to attack")
         self.may_lose([rank := self.rng.choice(ranks)])
         return rank
 
@@ -54,7 +58,7 @@ class Episode:
         known = self.fleet.committed["step"]
         self.fleet.until(lambda: newcomers() or self.fleet.committed["step"] > known + 9, "anyone")
         # It may be quicker than we are.
-        self.may_lose([rank := (newcomers() or self.fleet.ranks(self._targets))[-1]])
+        self.may_lose([rank := (newcomers() or self.fleet.ranks(self.targets))[-1]])
         return rank
 
     def any_site(self):
@@ -80,7 +84,7 @@ class Episode:
     def start_again(self, site):
         """At once, while the others recover, or after they have."""
         self.fleet.until(lambda: site.node.poll() is not None, f"the end of host {site.number}")
-        if self.rng.random() < 0.5:
+        if self.rng.random() < 0.5 and self.fleet.plan.floor == 1:
             self.fleet.until_progress()
         self.fleet.start(site)
 
@@ -155,6 +159,8 @@ def drain_rank(episode):
     rank.send_signal(signal.SIGTERM)
     yield
     episode.fleet.until(lambda: not rank.is_alive, "a draining rank's end")
+    episode.fleet.read()
+    assert rank.end == "Drained", f"{rank.who} did not drain"
     site.node.terminate()  # The rank is not replaced, so only a new node makes the job whole.
     episode.start_again(site)
 
@@ -210,7 +216,9 @@ def _until_shut_out(episode, ranks):
 def partition(episode):
     sites = [episode.doom_site() for _ in range(episode.rng.randint(1, episode.hosts_to_spare))]
     ranks = episode.fleet.ranks(sites)
-    _sever([site.host for site in sites], episode.hosts_but(*sites))
+    # The smaller side may still reach etcd.
+    servers = episode.fleet.hosts[len(episode.fleet.sites) :] * (episode.rng.random() < 0.5)
+    _sever([site.host for site in sites], episode.hosts_but(*sites) + servers)
     return _until_shut_out(episode, ranks)
 
 
@@ -231,19 +239,20 @@ def brief_partition(episode):
 
 
 def blackout(episode):
-    """All hosts are cut off from each other for longer than the timeout, and none is lost."""
+    """All hosts are cut off from each other for longer than the timeout."""
     fleet = episode.fleet
-    episode.may_lose()
+    episode.may_lose(sites=fleet.sites)  # whichever are back last
     for host in fleet.hosts:
         host.drop([other for other in fleet.hosts if other is not host])
-    time.sleep(fleet.plan.failure_timeout * episode.rng.uniform(1, 2.5))
+    time.sleep(fleet.plan.failure_timeout * episode.rng.uniform(1.55, 1.7))
     _heal(fleet.hosts)
     yield
 
 
 def _reset(episode, port):
-    host = episode.any_site().host
-    episode.fleet.until(lambda: host.reset(port), "a connection to reset")
+    episode.may_lose()
+    hosts = episode.hosts_but()
+    episode.fleet.until(lambda: episode.rng.choice(hosts).reset(port), "a connection to reset")
     yield
 
 
@@ -253,6 +262,37 @@ def reset_payloads(episode):
 
 def reset_control(episode):
     return _reset(episode, CONTROL_PORT)
+
+
+def kill_etcd(episode):
+    """Every other time its data goes too, unless a second fault needs that."""
+    fleet = episode.fleet
+    episode.may_lose()
+    fleet.etcd.kill()
+    yield
+    if not episode.has_lost_a_host:
+        fleet.until_progress()
+    fleet.etcd.start(wipe=not episode.has_lost_a_host and episode.rng.random() < 0.5)
+    fleet.until(lambda: time.sleep(0.2) or fleet.etcd.contents(), "the job's key")
+
+
+def freeze_etcd(episode):
+    episode.may_lose()
+    episode.fleet.etcd.send_signal(signal.SIGSTOP)
+    yield
+    time.sleep(episode.rng.uniform(0, episode.fleet.plan.failure_timeout))
+    episode.fleet.etcd.send_signal(signal.SIGCONT)
+
+
+def kill_most_nodes(episode):
+    """With etcd, a job needs no quorum."""
+    sites = [episode.doom_site() for _ in episode.targets]
+    for site in sites:
+        site.is_due_to_end = True
+        site.node.kill()
+    yield
+    for site in sites:
+        episode.start_again(site)
 
 
 # With their weights.
@@ -271,8 +311,11 @@ FIRST = {
     one_way_partition: 2,
     brief_partition: 2,
     blackout: 1,
+    reset_payloads: 2,
     reset_control: 2,
 }
+WITH_ETCD = {kill_etcd: 4, freeze_etcd: 1, kill_most_nodes: 1}
 # What strikes while the job recovers from one of `LETHAL`.
-SECOND = (kill_rank, kill_node, kill_newcomer, kill_actor, pause_rank)
+SECOND = (kill_rank, kill_node, kill_newcomer, kill_actor, pause_rank, reset_payloads)
 LETHAL = (kill_rank, freeze_rank, kill_node, freeze_node, freeze_host, drain_node, partition)
+LETHAL += (kill_etcd, freeze_etcd)

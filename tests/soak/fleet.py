@@ -1,6 +1,7 @@
 """The soak's job as the nemesis sees it: a node on each host, and what their ranks report."""
 
 import contextlib
+import math
 import os
 import secrets
 import signal
@@ -11,13 +12,14 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.etcd import Etcd
 from tests.jobs import ACTORCOMM, ROOT
 from tests.soak import history
 from tests.soak.checker import has_committed
 
 CONTROL_PORT, PAYLOAD_PORT = 29500, 29501
 PATIENCE_S = 60
-POLL_S = 0.01
+POLL_S = 0.02
 # A node does not outlive the soak, even if it is frozen and the soak is killed.
 TETHER = ["setpriv", "--pdeathsig", "KILL"]
 
@@ -25,11 +27,15 @@ TETHER = ["setpriv", "--pdeathsig", "KILL"]
 class Plan(NamedTuple):
     ranks: tuple[int, ...]  # on each host
     on_failure: str
-    failure_timeout: float
+    failure_timeout: float = 2.0
+    has_etcd: bool = False
+    floor: int = 1  # --min-ranks
     lingering: float = 0.0  # the share of partitions that last until the minority has given up
 
     def __str__(self):
-        return f"{'+'.join(map(str, self.ranks))} ranks, {self.on_failure}"
+        words = [f"{'+'.join(map(str, self.ranks))} ranks", self.on_failure]
+        words += ["etcd"] * self.has_etcd + [f"at least {self.floor}"] * (self.floor > 1)
+        return ", ".join(words)
 
 
 @dataclass(eq=False)
@@ -39,6 +45,7 @@ class Rank:
     process: psutil.Process
     step: dict | None = None  # its newest
     actors_killed: int = 0
+    end: str | None = None
 
     @property
     def is_alive(self):
@@ -61,7 +68,10 @@ class Site:
 
 
 class Fleet:
+    """With etcd, the last of the `hosts` is the server's."""
+
     def __init__(self, folder, plan, hosts):
+        self.etcd = Etcd(folder / "etcd", hosts[-1]) if plan.has_etcd else None
         self.folder, self.plan, self.hosts = folder, plan, hosts
         self.sites = [Site(number, hosts[number], size) for number, size in enumerate(plan.ranks)]
         self.records, self.committed = [], {"step": -1, "members": []}  # the newest such step
@@ -75,6 +85,8 @@ class Fleet:
         }
 
     def __enter__(self):
+        if self.etcd is not None:
+            self.etcd.__enter__()
         return self
 
     def __exit__(self, *exception):
@@ -82,6 +94,8 @@ class Fleet:
             if site.node is not None:
                 site.node.kill()
                 site.node.wait()
+        if self.etcd is not None:
+            self.etcd.__exit__(*exception)
 
     def start(self, site):
         plan = self.plan
@@ -90,8 +104,9 @@ class Fleet:
             "--ranks": site.size,
             "--listen": f"{site.host.address}:{CONTROL_PORT}",
             "--ports": f"{PAYLOAD_PORT}-{PAYLOAD_PORT}",
-            "--join": join,
-            "--min-ranks": sum(plan.ranks),
+            "--join": self.etcd.url() if self.etcd else join,
+            "--start-ranks": sum(plan.ranks),
+            "--min-ranks": plan.floor,
             "--restarts": 1_000_000,
         }
         words = ["run", *(f"{flag}={value}" for flag, value in flags.items())]
@@ -115,7 +130,9 @@ class Fleet:
 
     def ranks(self, sites=None):
         """The living ones, newcomers too, in the order in which they started."""
-        self._ranks = {who: rank for who, rank in self._ranks.items() if rank.is_alive}
+        dead = [who for who, rank in self._ranks.items() if not rank.is_alive]
+        self.read()  # their last words
+        self._ranks = {who: rank for who, rank in self._ranks.items() if who not in dead}
         return [rank for rank in self._ranks.values() if sites is None or rank.site in sites]
 
     def oldest(self):
@@ -146,7 +163,13 @@ class Fleet:
 
     def until_gone_on_without(self, ranks):
         numbers = {int(rank.who.partition(".")[0]) for rank in ranks}
-        self.until(lambda: numbers.isdisjoint(self.committed["members"]), f"the loss of {numbers}")
+        # Below its floor a job waits for them, so only time can tell.
+        given_s = 2.75 * self.plan.failure_timeout if self.plan.floor > 1 else math.inf
+        end = time.monotonic() + given_s
+        self.until(
+            lambda: numbers.isdisjoint(self.committed["members"]) or time.monotonic() > end,
+            f"the loss of {numbers}",
+        )
 
     def until_whole(self):
         """Until all hosts' ranks, and no others, live and have committed a step. Returns it."""
@@ -184,6 +207,8 @@ class Fleet:
                     self._ranks[record["who"]] = Rank(record["who"], site, process)
             elif event == "actor" and rank is not None:
                 rank.actors_killed += 1
+            elif event == "end" and rank is not None:
+                rank.end = record["how"]
             elif event == "step" and has_committed(record):
                 self.committed = max(self.committed, record, key=lambda each: each["step"])
                 if rank is not None:

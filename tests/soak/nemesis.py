@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests import namespaces
+from tests import etcd, namespaces
 from tests.soak import checker, faults, leftovers
 from tests.soak.fleet import Fleet
 from tests.soak.gauges import Gauges
@@ -27,11 +27,18 @@ class Verdict:
     trends: list = field(default_factory=list)
 
 
+def why_unavailable():
+    return namespaces.why_unavailable(with_faults=True) or etcd.why_unavailable()
+
+
 def draw(plan, count, seed):
     """Episodes with that many faults in all. Each is a fault, and perhaps a second."""
     rng, episodes = random.Random(seed), []
+    weights = faults.FIRST | (faults.WITH_ETCD if plan.has_etcd else {})
     while sum(map(len, episodes)) < count:
-        [first] = rng.choices([*faults.FIRST], faults.FIRST.values())
+        [first] = rng.choices([*weights], weights.values())
+        if first is faults.blackout and len(episodes) > OPEN_SEASON * count / 1.2:
+            continue  # It spares nobody.
         has_second = first in faults.LETHAL and rng.random() < SECOND_FAULTS
         episodes.append((first, rng.choice(faults.SECOND)) if has_second else (first,))
     return episodes
@@ -39,7 +46,10 @@ def draw(plan, count, seed):
 
 def soak(folder, plan, episodes, seed):
     verdict, rng, gauges = Verdict(), random.Random(seed), Gauges()
-    with namespaces.network(len(plan.ranks)) as hosts, Fleet(folder, plan, hosts) as fleet:
+    with (
+        namespaces.network(len(plan.ranks) + plan.has_etcd) as hosts,
+        Fleet(folder, plan, hosts) as fleet,
+    ):
         try:
             for site in fleet.sites:
                 fleet.start(site)
@@ -99,9 +109,9 @@ def _play(episode, kinds, verdict):
 
 def _delay_s(first, plan, rng):
     """A second fault aims at the moment when the job acts on the first."""
-    if first in (None, faults.kill_rank, faults.kill_node, faults.drain_node):
-        return rng.uniform(0, 0.04)
-    return plan.failure_timeout * rng.uniform(0.9, 1.15)
+    if first in (faults.freeze_rank, faults.freeze_node, faults.freeze_host, faults.partition):
+        return plan.failure_timeout * rng.uniform(0.9, 1.15)
+    return rng.uniform(0, 0.04)
 
 
 def _mend(struck):

@@ -1,44 +1,54 @@
 """The short soak: each kind of fault once. `make soak` runs the long one."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import namespaces
 from tests.soak import faults
 from tests.soak.fleet import Plan
-from tests.soak.nemesis import soak
+from tests.soak.nemesis import soak, why_unavailable
 
 JOBS = {
-    Plan((1, 1, 1), "shrink", 2.0): [
-        (faults.kill_node, faults.kill_rank),
+    Plan((1, 1, 1), "shrink", has_etcd=True): [
+        (faults.kill_most_nodes,),
+        (faults.kill_etcd, faults.kill_node),
+        (faults.freeze_etcd,),
         (faults.freeze_host,),
-        (faults.one_way_partition,),
+        (faults.freeze_node,),
         (faults.drain_node,),
-        (faults.drain_rank,),
         (faults.pause_node,),
         (faults.reset_control,),
     ],
-    Plan((2, 1, 1), "raise", 2.0): [
+    Plan((2, 1, 1), "raise"): [
+        (faults.blackout,),
         (faults.kill_rank, faults.kill_newcomer),
         (faults.freeze_rank,),
-        (faults.freeze_node,),
         (faults.partition, faults.kill_actor),
+        (faults.one_way_partition,),
         (faults.brief_partition,),
+        (faults.drain_rank,),
         (faults.pause_rank,),
+        (faults.reset_payloads,),
     ],
 }
 
 
 def test_the_short_soak_has_every_kind_of_fault():
     kinds = {kind for episodes in JOBS.values() for episode in episodes for kind in episode}
-    assert kinds == {*faults.FIRST, *faults.SECOND}
+    assert kinds == {*faults.FIRST, *faults.WITH_ETCD, *faults.SECOND}
 
 
-@pytest.mark.parametrize("plan", JOBS, ids=str)
-def test_a_job_under_fire_stays_right_and_leaves_nothing(tmp_path, plan):
-    if reason := namespaces.why_unavailable(with_faults=True):
+def test_jobs_under_fire_stay_right_and_leave_nothing(tmp_path):
+    if reason := why_unavailable():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    verdict = soak(tmp_path, plan, JOBS[plan], seed=0)
-    assert verdict.complaints == []
-    assert verdict.counts.total() == sum(map(len, JOBS[plan]))
+
+    def run(plan):
+        (folder := tmp_path / plan.on_failure).mkdir()
+        return soak(folder, plan, JOBS[plan], seed=0)
+
+    with ThreadPoolExecutor() as pool:
+        verdicts = list(pool.map(run, JOBS))
+    assert [verdict.complaints for verdict in verdicts] == [[], []]
+    counts = [sum(map(len, episodes)) for episodes in JOBS.values()]
+    assert [verdict.counts.total() for verdict in verdicts] == counts
