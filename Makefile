@@ -6,7 +6,7 @@ GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped clean
+.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped bench-unplugged clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -47,6 +47,10 @@ bench: $(VENV)/.dev
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.shaped $(ARGS)
+
+# It needs root too.
+bench-unplugged: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.unplugged $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-cuda* build dist *.egg-info actorcomm/arrays/*.so

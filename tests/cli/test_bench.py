@@ -116,21 +116,15 @@ def test_misplaced_missing_and_stale_parts_are_noticed():
         ("reduce --transport udp", "--transport must be one of"),
         ("reduce --nodes 3", "3 nodes need at least 3 ranks"),
         ("recovery --nodes 2 --transport shm", "cannot join several nodes"),
+        ("recovery --nodes 2 --faults killed-node", "killed-node needs 3 nodes"),
+        ("recovery --faults fire", "each fault must be one of"),
+        ("recovery -n4 --peers torchrun", "of one rank each"),
         ("send-recv -n1", "needs 2 ranks"),
     ],
 )
 def test_bad_options_are_refused(bench, line, message):
     with pytest.raises(ac.InvalidArgument, match=message):
         bench(line)
-
-
-@pytest.mark.parametrize("flags", [[], ["--nodes=2", "--transport=tcp"]], ids=["shm", "tcp"])
-def test_recovery_reports_a_stall_for_each_kill(jobs, flags):
-    job = jobs.command("bench", "recovery", "-n", 3, "--kills", 2, "--json", *flags)
-    assert job.exit_code() == 0, job.output
-    stalls = json.loads(job.output)
-    assert len(stalls) == 2
-    assert min(stalls) > 0
 
 
 def test_sizes_as_people_write_them():

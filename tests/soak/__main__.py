@@ -23,7 +23,7 @@ JOBS = [
 
 def run_job(plan, count, seed):
     folder = Path(tempfile.mkdtemp(prefix="actorcomm-soak-"))
-    print(f"{plan}: seed {seed}, in {folder}", flush=True)
+    print(f"{plan}: seed {seed}, in {folder}\n", end="", flush=True)
     verdict = soak(folder, plan, draw(plan, count, seed), seed)
     if not verdict.complaints:
         shutil.rmtree(folder)

@@ -11,32 +11,31 @@ from tests.soak.nemesis import soak, why_unavailable
 
 JOBS = {
     Plan((1, 1, 1), "shrink", has_etcd=True): [
-        (faults.kill_most_nodes,),
         (faults.kill_etcd, faults.kill_node),
         (faults.freeze_etcd,),
-        (faults.freeze_host,),
         (faults.freeze_node,),
-        (faults.drain_node,),
+        (faults.freeze_rank,),
+        (faults.drain_rank,),
         (faults.pause_node,),
         (faults.reset_control,),
     ],
     Plan((2, 1, 1), "raise"): [
         (faults.blackout,),
         (faults.kill_rank, faults.kill_newcomer),
-        (faults.freeze_rank,),
-        (faults.partition, faults.kill_actor),
         (faults.one_way_partition,),
+        (faults.partition, faults.kill_actor),
         (faults.brief_partition,),
-        (faults.drain_rank,),
         (faults.pause_rank,),
         (faults.reset_payloads,),
     ],
 }
+# Each is close to one of those, and costs the starts of more processes.
+VARIANTS = {faults.kill_most_nodes, faults.freeze_host, faults.drain_node}
 
 
 def test_the_short_soak_has_every_kind_of_fault():
     kinds = {kind for episodes in JOBS.values() for episode in episodes for kind in episode}
-    assert kinds == {*faults.FIRST, *faults.WITH_ETCD, *faults.SECOND}
+    assert kinds | VARIANTS == {*faults.FIRST, *faults.WITH_ETCD, *faults.SECOND}
 
 
 def test_jobs_under_fire_stay_right_and_leave_nothing(tmp_path):

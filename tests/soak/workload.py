@@ -21,7 +21,7 @@ from tests.soak import history
 
 ACTORS = ("communicator", "heartbeat", "compressor", "optimizer")
 ACTOR_SIGNALS = [signal.SIGRTMIN + place for place in range(len(ACTORS))]
-REST_S = 0.2
+REST_S = 0.4
 SMALL, LARGE, HUGE = 7, 30_011, 400_009  # elements; every eighth step has the huge size
 PERIOD = 1021  # With values below this, every sum is exact in float32.
 UNTOUCHED = -1

@@ -20,7 +20,7 @@ from actorcomm.errors import ActorcommError
 
 PATIENCE_S = 120.0  # besides the timeout
 POLL_S = 0.1
-SETTLED_STEPS = 50  # before the fault, and after the last change
+SETTLED_STEPS, SETTLED_S = 10, 0.4  # both, before the fault, and after the last change
 
 
 class Fault(NamedTuple):
@@ -105,11 +105,12 @@ class _Job:
         return commits
 
     def has_settled(self, seats: Sequence[int], size: int, since: float) -> bool:
-        newest = [self.of(seat)[-SETTLED_STEPS:] for seat in seats]
-        return all(
-            np.sum((each["at"] > since) & (each["contributors"] >= size)) == SETTLED_STEPS
-            for each in newest
-        )
+        for commits in map(self.of, seats):
+            changed_at = commits["at"][commits["contributors"] < size].max(initial=since)
+            times = commits["at"][commits["at"] > changed_at]
+            if times.size < SETTLED_STEPS or times[-1] - times[0] < SETTLED_S:
+                return False
+        return True
 
     def until(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
