@@ -1,12 +1,14 @@
 """Measures the links between a party's nodes, and gives every member's planner the same figures."""
 
 import math
+import mmap
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
 from actorcomm.arrays import values
+from actorcomm.arrays.dtypes import Array
 from actorcomm.comm import exchanges, offers
 from actorcomm.comm.procedure import Party, Steps, Task
 from actorcomm.schedules.network import Link, pair, survey_rounds
@@ -62,7 +64,15 @@ def _swap(
     pattern = exchanges.pattern_of(
         Kind.ALL_TO_ALL, counts, algorithm="linear", sends=counts, longest=nbytes, repeats=repeats
     )
-    source, target = np.ones((2, pattern.nbytes), np.uint8)
+    source, target = _buffers(pattern.nbytes)
     yield exchanges.direct(party, SIGNATURE, Move(pattern, target, [source] * len(counts)))
     own_s, slowest_s = party.last_seconds
     return max(own_s, 1e-9), slowest_s
+
+
+def _buffers(nbytes: int) -> Array:
+    """Not from malloc, which would keep 10 MiB for each thread that has ever run a survey."""
+    memory = mmap.mmap(-1, 2 * nbytes + 1, mmap.MAP_PRIVATE)
+    both = np.frombuffer(memory, np.uint8, 2 * nbytes).reshape(2, nbytes)
+    both.fill(1)
+    return both

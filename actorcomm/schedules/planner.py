@@ -99,7 +99,7 @@ class Planner:
     def recall(self, history: LinkHistory) -> None:
         """Take an earlier run's figures, as if from a survey that cost nothing."""
         self._history.extend(history.samples())
-        self.learn({}, 0.0)
+        self.learn({})
 
     def _enter(self, pattern: Pattern) -> Contest | None:
         """None if there is nothing to choose."""
