@@ -3,6 +3,7 @@
 import argparse
 import math
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -54,6 +55,7 @@ def main():
     options = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(reason)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The jobs' processes end with this one.
     count, began = math.ceil(options.faults / len(options.jobs)), time.monotonic()
     with ThreadPoolExecutor(len(options.jobs)) as pool:  # The jobs mostly wait.
         runs = [

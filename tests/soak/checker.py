@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 ORDERLY = ("done", "Drained")
-CUT_OFF = ("NoQuorum", "Evicted")
+CUT_OFF = ("NoQuorum", "Evicted", "refused")
 
 
 def complaints(records, stall_limit_s):

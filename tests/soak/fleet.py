@@ -119,6 +119,7 @@ class Fleet:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
+                start_new_session=True,  # Linux shares cores out by session, and each rank has one.
             )
         site.is_due_to_end = False
 

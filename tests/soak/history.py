@@ -6,7 +6,7 @@
 | `step` | a rank | `who`, `step`, `state` (a digest), `members`, `outcomes` |
 | `actor` | a rank | `who`, `name` of the actor that it has killed |
 | `wrong` | a rank | `who`, `what` |
-| `end` | a rank | `who`, `how`: "done", or an exception's name |
+| `end` | a rank | `who`, `how`: "done", "refused" by `connect()`, or an exception's name |
 | `fault` | the nemesis | `kind`, and the `ranks` and `hosts` that the job may lose to it |
 | `calm` | the nemesis | the `step` at which the job was whole again |
 

@@ -145,13 +145,15 @@ def main(on_failure, failure_timeout, host):
     signal.pthread_sigmask(signal.SIG_BLOCK, ACTOR_SIGNALS)
     faulthandler.register(signal.SIGUSR1)
     note("start", pid=os.getpid(), host=int(host))
+    comm = None
     try:
         with ac.connect(on_failure=on_failure, failure_timeout=float(failure_timeout)) as comm:
             threading.Thread(target=kill_actors_when_told, args=[comm.tree], daemon=True).start()
             work(comm)
     except BaseException as error:
-        note("end", how=type(error).__name__)
-        if isinstance(error, ac.NoQuorum | ac.Evicted):
+        is_refused = comm is None and isinstance(error, ac.Disconnected)
+        note("end", how="refused" if is_refused else type(error).__name__)
+        if is_refused or isinstance(error, ac.NoQuorum | ac.Evicted):
             sys.exit(str(error))
         raise
     note("end", how="done")

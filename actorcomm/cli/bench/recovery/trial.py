@@ -95,8 +95,13 @@ class _Job:
         stack.callback(self._kill)
         with open(folder / "log", "ab") as log:
             for command in commands:
+                # Linux shares cores out by session, and each rank has one.
                 launcher = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
                 )
                 self.launchers.append(launcher)
 
