@@ -13,6 +13,7 @@ from actorcomm.protocol.messages import (
     CutOff,
     Drain,
     Halt,
+    Hurry,
     Install,
     News,
     NoHolder,
@@ -68,8 +69,10 @@ class CommunicatorActor(Actor[Submitted | News]):
                 self._drive_all()
             case Note():
                 engine.wiring.fabrics.current.hear(message)
-            case Waiting(doors):
-                engine.waiting_doors = doors
+            case Waiting(doors, is_expecting):
+                engine.waiting_doors, engine.expects_newcomer = doors, is_expecting
+            case Hurry():
+                engine.standing.is_hurried = True
             case Drain(is_sigterm=True):
                 pass_on_sigterm(engine.standing.drain)
             case Drain():

@@ -40,6 +40,7 @@ class Engine:
             standing, wiring, lambda post: open_courier(post, self.pool), self._freight, op_timeout
         )
         self.waiting_doors: tuple[str, ...] = ()
+        self.expects_newcomer = False
         self._downtime = Downtime(standing, wiring.tell_node)
         self.recalled_links: dict[Group, LinkHistory] = {}  # of restored groups, until made again
         self._channels = {JOB: self.job}

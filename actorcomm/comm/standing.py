@@ -33,7 +33,7 @@ class Standing:
         self.causes: dict[int, str] = {}
         self.lost: dict[int, str] = {}  # the members that are not in the view, and why
         self.broken = False
-        self.is_draining = self.has_drained = False
+        self.is_draining = self.is_hurried = self.has_drained = False
         self.is_short = False  # of --min-ranks
         self.step = 0  # the one that the last sync began
         self.syncs_queued = 0

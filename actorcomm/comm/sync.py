@@ -147,7 +147,9 @@ class _Sync:
         used = tuple(custody.used_doors)
         holds_all = not custody.newcomer and custody.used_doors <= custody.held_doors
         news = custody.newcomer, self._sees_knock, used, self._drains, holds_all
-        return Status(self._shard, passes_state, holds, *news, self._engine.standing.step)
+        engine = self._engine
+        awaits = engine.expects_newcomer and not engine.standing.is_hurried
+        return Status(self._shard, passes_state, holds, *news, engine.standing.step, awaits)
 
     def _hand_over(self, party: Party, statuses: Sequence[Status]) -> Steps:
         me, chosen = party.place, choose_donors(self.door, statuses)

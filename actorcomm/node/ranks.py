@@ -194,9 +194,14 @@ class Ranks:
             drains = number == signal.SIGTERM and self.roster.can_drain(member)
             if drains:
                 self._send(member, messages.Drain(is_sigterm=True))
+                self._run(self._hurry(member))
             else:
                 process.signal_group(number)
             self._run(_kill_after(options.drain_grace if drains else options.grace, process))
+
+    async def _hurry(self, member: Member) -> None:
+        await asyncio.sleep(self._options.drain_grace / 2)
+        self._send(member, messages.Hurry())
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():

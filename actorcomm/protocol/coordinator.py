@@ -46,6 +46,7 @@ class Coordinator:
         self._directory: dict[int, events.Joining] = {}  # and those that a view may name
         self._leaving: dict[int, int] = {}  # the signal that each got
         self._stopped_by: int | None = None
+        self._interrupted: set[int] = set()
         self._failure_timeout: float | None = None  # the longest of any rank
         self._is_adopted = False  # Another launcher's job does not outlive the death of a rank.
         self._outbox: dict[int, list[Order | Send]] = {}
@@ -116,13 +117,8 @@ class Coordinator:
     def _react(self, node: int, event: events.Event) -> None:
         job = self.job
         match event:
-            case events.Interrupted(number) if self._is_last(node):
-                self._stop(number)
-            case events.Interrupted(number) if node not in self._leaving:
-                self._leaving[node] = number
-                self._tell_all(Say(f"{self._name(node)} got {name_signal(number)}, and leaves"))
-                if job is not None:
-                    job.close_node(node)
+            case events.Interrupted(number):
+                self._interrupt(node, number)
             case events.Lost():
                 self._lose(node)
             case events.GaveUp(seconds) if job is None:
@@ -132,13 +128,7 @@ class Coordinator:
                 )
                 self._end(End(FAILED, (why,)))
             case events.GaveUp(seconds) if job is not None and job.is_waiting:
-                why = (
-                    f"none came in {seconds:g} s; raise --join-timeout"
-                    if seconds
-                    else "none can be replaced; raise --restarts"
-                )
-                why = f"the job has fewer than {self._floor} ranks, and {why} or lower --min-ranks"
-                self._end(End(FAILED, (why,)))
+                self._give_up_waiting(job, seconds)
             case events.Calling(call, member, terms, failure_timeout) if job is not None:
                 self._failure_timeout = max(failure_timeout, self._failure_timeout or 0)
                 if (objection := job.objection(member, terms)) is not None:
@@ -148,6 +138,8 @@ class Coordinator:
                     self._route(job, job.connect(member, terms))
             case events.Heard(member, message) if job is not None:
                 self._route(job, job.receive(member, message))
+                if node in self._leaving and job.has_drained:  # That is no success elsewhere.
+                    self._stopped_by = self._stopped_by or self._leaving[node]
             case events.Silent(member, seconds) if job is not None:
                 cause = f"was removed for giving no sign of life for {seconds:g} s"
                 self._route(job, job.condemn(member, f"{cause} (failure_timeout)"))
@@ -204,12 +196,31 @@ class Coordinator:
         else:
             self._route(self.job, self.job.lose_node(node))
 
-    def _stop(self, number: int) -> None:
-        order = Signal(number if self._stopped_by is None else int(signal.SIGKILL))
-        self._stopped_by = self._stopped_by or number
-        if self.job is not None:
-            self.job.stopping = True
-            self._tell_all(order)
+    def _interrupt(self, node: int, number: int) -> None:
+        """Only a node's own second signal kills, since one signal often reaches all nodes."""
+        job, is_second = self.job, node in self._interrupted
+        self._interrupted.add(node)
+        if self._is_last(node):
+            self._stopped_by = self._stopped_by or number
+            if job is not None:
+                job.stopping = True
+                self._tell_all(Signal(int(signal.SIGKILL) if is_second else number))
+        elif node not in self._leaving:
+            self._leaving[node] = number
+            self._tell_all(Say(f"{self._name(node)} got {name_signal(number)}, and leaves"))
+            if job is not None:
+                job.close_node(node)
+
+    def _give_up_waiting(self, job: Job, seconds: float) -> None:
+        has_failed = not all(failure.replaced for failure in job.failures)
+        if seconds:
+            why = f"none came in {seconds:g} s; raise --join-timeout"
+        elif has_failed:
+            why = "none can be replaced; raise --restarts"
+        else:
+            why = "one that drains or leaves is not replaced; let nodes join with --listen"
+        why = f"the job has fewer than {self._floor} ranks, and {why} or lower --min-ranks"
+        self._end(End(FAILED, (*(last_words(job.failures) if has_failed else ()), why)))
 
     def _dismiss_finished_nodes(self) -> None:
         job = self.job
@@ -230,6 +241,7 @@ class Coordinator:
 
     def _remove(self, node: int) -> None:
         self._leaving.pop(node, None)
+        self._interrupted.discard(node)
         if not self._nodes.pop(node).ranks or self.job is None:
             del self._directory[node]
 

@@ -16,6 +16,7 @@ class Status(NamedTuple):
     drains: bool = False
     holds_all: bool = True  # the state of every door
     step: int = 0
+    awaits_newcomer: bool = False  # which may still be starting
 
 
 def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:
@@ -31,9 +32,14 @@ def choose_donors(door: str, statuses: Sequence[Status]) -> list[int | None]:
             best = donors.get(status.shard)
             if best is None or (status.passes_state and not statuses[best].passes_state):
                 donors[status.shard] = place
-    return [
-        place if status.holds else donors.get(status.shard) for place, status in enumerate(statuses)
-    ]
+
+    def donor_for(taker: Status) -> int | None:
+        donor = donors.get(taker.shard)
+        has_nothing = donor is not None and not statuses[donor].passes_state
+        # Or the taker's own state from the top of the script would count as the job's.
+        return None if has_nothing and taker.passes_state and not is_first else donor
+
+    return [place if status.holds else donor_for(status) for place, status in enumerate(statuses)]
 
 
 def choose_leavers(door: str, statuses: Sequence[Status]) -> list[int]:
@@ -41,6 +47,7 @@ def choose_leavers(door: str, statuses: Sequence[Status]) -> list[int]:
     has_state = any(status.passes_state or door in status.used_doors for status in statuses)
     stayers = [status for status in statuses if not status.drains]
     is_needed = any(status.newcomer or (has_state and not status.holds) for status in statuses)
+    is_needed |= has_state and not stayers and any(status.awaits_newcomer for status in statuses)
     if is_needed or (stayers and not any(status.holds_all for status in stayers)):
         return []
     return [place for place, status in enumerate(statuses) if status.drains]

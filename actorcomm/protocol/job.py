@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import messages
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.chronicle import DRAINED
 from actorcomm.protocol.failures import Failure, Session, describe_exit, without_old_ones
 from actorcomm.protocol.membership import Membership
 from actorcomm.protocol.messages import LEFT, MAX_RETRIES, Member, NoHolder, Terms
@@ -53,6 +54,11 @@ class Job:
         return self._newest_session().membership.awaited_door is not None
 
     @property
+    def has_drained(self) -> bool:
+        """Whether its members have gone so, and none has come to the script's end."""
+        return not self.can_admit and self._newest_session().membership.departures == {DRAINED}
+
+    @property
     def process_count(self) -> int:
         return len(self._processes)
 
@@ -76,9 +82,10 @@ class Job:
         newcomers = [Member(self.size + place, 0) for place in range(count)]
         self.size += count
         self.nodes += [node] * count
+        session = self._newest_session()
         for member in newcomers:
-            self._processes[member] = _Process(self._newest_session(), is_newcomer=True)
-        return [Spawn(member) for member in newcomers]
+            self._processes[member] = _Process(session, is_newcomer=True)
+        return [*map(Spawn, newcomers), *session.membership.expect(newcomers)]
 
     def has_processes_on(self, node: int) -> bool:
         return any(self.nodes[member.rank] == node for member in self._processes)
@@ -274,6 +281,7 @@ class Job:
             self._processes[member] = _Process(session, is_newcomer=True)
             count = f"{member.incarnation} of {self.restarts}"
             actions += [Spawn(member), Say(f"replacing rank {rank} (restart {count})")]
+            actions += membership.expect([member])
         return actions
 
     def _release_newcomers(self, ended_well: bool) -> list[Action]:

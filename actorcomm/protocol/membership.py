@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from actorcomm.errors import name_ranks
 from actorcomm.protocol.actions import Action, Retire, Say, Send
 from actorcomm.protocol.chronicle import DRAINED, JOINED, Chronicle
 from actorcomm.protocol.messages import (
@@ -79,7 +80,9 @@ class Membership:
         """
         self.session, self._nodes, self._floor = session, nodes, floor
         self.awaited_door: str | None = None  # at which the members wait for more ranks
+        self.departures: set[str] = set()  # LEFT and DRAINED, once any member has gone so
         self._draining: set[Member] = set()
+        self._expected: set[Member] = set()  # newcomers, from their start until they are in
         self._chronicle = Chronicle()
         self.view = self._make_view(1, founders)
         self._founders = self.view.members
@@ -114,11 +117,16 @@ class Membership:
             Send(member, Welcome(self.session, self._founders, late=False)),
             Send(member, self._install(member, {}, self._has_broken, None)),
         ]
-        if self._doors:  # A late node's rank can be quicker than a founder.
+        if self._doors or self._expected:  # A late node's rank can be quicker than a founder.
             actions.append(Send(member, self._waiting()))
         if self._change is not None:
             actions.append(Send(member, Halt(self.view.number)))
         return actions
+
+    def expect(self, newcomers: Sequence[Member]) -> list[Action]:
+        is_news = newcomers and not self._expected
+        self._expected.update(newcomers)
+        return self._announce_doors() if is_news else []
 
     def knock(self, member: Member, door: str) -> list[Action]:
         if member in self.view.members:
@@ -128,7 +136,11 @@ class Membership:
 
     def drain(self, member: Member) -> list[Action]:
         self._draining.add(member)
-        return self._stop_waiting()
+        actions = self._stop_waiting()
+        if self._expected and self._draining.issuperset(self.remaining):
+            who = name_ranks(sorted(each.rank for each in self._expected))
+            actions.append(Say(f"the last ranks drain once they have handed the state to {who}"))
+        return actions
 
     def resume(self, resumed: Resumed) -> list[Action]:
         line = self._chronicle.tell(resumed)
@@ -184,10 +196,14 @@ class Membership:
         self._connected.discard(member)
         has_drained = cause == LEFT and member in self._draining
         self._draining.discard(member)
-        if self._doors.pop(member, None) is not None:
-            return self._announce_doors()
+        if member in self._doors or member in self._expected:
+            before = self._waiting()
+            self._stop_expecting(member)
+            return [] if self._waiting() == before else self._announce_doors()
         if member not in self.remaining:
             return []
+        if cause == LEFT:
+            self.departures.add(DRAINED if has_drained else LEFT)
         self._causes.pop(member.rank, None)
         self._causes[member.rank] = cause
         self._chronicle.note(self.view.number + 1, member.rank, DRAINED if has_drained else cause)
@@ -203,6 +219,10 @@ class Membership:
     def _reachable(self) -> list[Member]:
         return [member for member in self.remaining if member in self._connected]
 
+    def _stop_expecting(self, newcomer: Member) -> None:
+        self._doors.pop(newcomer, None)
+        self._expected.discard(newcomer)
+
     def _stop_waiting(self) -> list[Action]:
         return [] if self.awaited_door is None else self.admit(self.view.number, self.awaited_door)
 
@@ -216,7 +236,7 @@ class Membership:
         return Install(self.view, tuple(own), causes, breaks, is_short, timekeeper)
 
     def _waiting(self) -> Waiting:
-        return Waiting(tuple(sorted(set(self._doors.values()))))
+        return Waiting(tuple(sorted(set(self._doors.values()))), bool(self._expected))
 
     def _announce_doors(self) -> list[Action]:
         waiting = self._waiting()
@@ -245,7 +265,7 @@ class Membership:
         actions: list[Action] = []
         if admitted:
             for member in admitted:
-                del self._doors[member]
+                self._stop_expecting(member)
                 self._chronicle.note(self.view.number, member.rank, JOINED)
             actions += self._announce_doors()
         for member in self._reachable():

@@ -218,12 +218,17 @@ class Install(Message, frozen=True):
 
 class Waiting(Message, frozen=True):
     doors: tuple[str, ...]
+    is_expecting: bool = False  # any newcomer, be it only starting
 
 
 class Drain(Message, frozen=True):
     """Leave at the next sync."""
 
     is_sigterm: bool = False
+
+
+class Hurry(Message, frozen=True):
+    """Half of the time to drain is over, so stay no longer for a newcomer that has not come."""
 
 
 class NoHolder(Message, frozen=True):
@@ -245,5 +250,5 @@ Trouble = Arrived | Stalled | Severed | Wedged
 ToNode = (
     Hello | Report | Break | Knock | Admit | Stateful | Draining | Resumed | Trouble | Note | Leave
 ) | Finding
-News = Halt | Install | Waiting | Drain | CutOff | NoHolder | Note
+News = Halt | Install | Waiting | Drain | Hurry | CutOff | NoHolder | Note
 ToRank = Welcome | Rejected | Farewell | Probe | News

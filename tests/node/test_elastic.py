@@ -114,3 +114,37 @@ def test_a_job_that_waits_for_ranks_can_still_be_drained(jobs):
     job.node.terminate()
     assert job.exit_code() == 143
     assert "Traceback" not in job.output
+
+
+def starts_slowly(gate):
+    if os.environ["ACTORCOMM_RANK"] == "1":
+        await_mark(gate)
+    with ac.connect() as comm:
+        state, steps_while_draining = {"author": comm.rank}, 0
+        while (state := comm.sync(state).wait()) and comm.rank == 0:
+            mark("running")
+            steps_while_draining += comm._engine.standing.is_draining
+            if steps_while_draining == 3:
+                mark("stayed")
+            time.sleep(0.02)
+        return state
+
+
+def drain_the_only_holder(jobs, gate, shutdown):
+    job = jobs.start(starts_slowly, [1], gate, flags=["--shutdown", shutdown])
+    await_mark(job.folder / "running")
+    job.join(1)
+    job.node.terminate()
+    return job
+
+
+def test_the_only_holder_drains_once_a_newcomer_that_was_starting_has_the_state(jobs):
+    job = drain_the_only_holder(jobs, "stayed", 60)
+    assert job.exit_codes() == [143, 0], job.output
+    assert job.returned() == {1: {"author": 0}}
+
+
+def test_if_that_newcomer_never_comes_it_still_drains_and_no_node_reports_success(jobs):
+    job = drain_the_only_holder(jobs, "never", 4)
+    assert job.exit_codes() == [143, 143], job.output
+    assert "SIGKILL" not in job.output

@@ -92,7 +92,25 @@ def test_a_running_job_gives_up_only_while_it_waits_for_ranks():
     play.apply(0, events.GaveUp(9))
     [(_, end)] = play.all(End)
     assert end.code == 1
-    assert "fewer than 2 ranks, and none came in 9 s" in end.last_words[0]
+    assert "fewer than 2 ranks, and none came in 9 s" in end.last_words[-1]
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [("OSError", ["  the user's trace", "raise --restarts"]), (None, ["drains or leaves"])],
+)
+def test_a_job_that_stays_below_min_ranks_names_the_cause(error, words):
+    play = Play(2, min_ranks=2, connected=(A, B))
+    play.tell(A, messages.Stateful())
+    for life in range(4 if error else 1):
+        member = Member(1, life)
+        play.connect(member)
+        play.tell(member, messages.Leave(1, (), 1, error, "the user's trace"))
+        play.exit(member, int(bool(error)))
+    play.tell(A, messages.Admit(2, "door"))
+    play.apply(0, events.GaveUp(0))
+    [(_, end)] = play.all(End)
+    assert all(each in "\n".join(end.last_words) for each in words)
 
 
 def test_a_long_job_forgets_old_failures_but_names_the_fatal_one():
@@ -161,13 +179,22 @@ def test_a_signal_to_the_last_node_with_ranks_stops_the_job_and_a_second_one_kil
     assert play.codes == {0: 143, 1: 143}
 
 
+def test_one_signal_to_each_node_kills_no_rank_that_drains():
+    play = Play(1, 1, 0, connected=(A, B))
+    play.apply(0, events.Interrupted(15))
+    play.apply(1, events.Interrupted(15))
+    play.exit(B)
+    play.apply(2, events.Interrupted(15))
+    assert {order.number for _, order in play.all(Signal)} == {15}
+
+
 def test_a_late_nodes_rank_is_admitted_even_if_it_knocks_before_any_founder_connects():
     play = Play(1)
     play.join(1)
     play.connect(B)
     play.tell(B, messages.Knock("door"))
     play.connect(A)
-    assert play.orders[-1] == (0, Deliver((A,), messages.Waiting(("door",))))
+    assert play.orders[-1] == (0, Deliver((A,), messages.Waiting(("door",), True)))
     play.tell(A, messages.Admit(1, "door"))
     assert (1, Deliver((B,), Install(View(2, (A, B), (0, 1)), (), (), timekeeper=0))) in play.orders
 

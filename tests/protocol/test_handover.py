@@ -26,6 +26,7 @@ CASES = {
     "a newcomer in first place takes": ([newcomer(), holder(), holder()], [1, 1, 2]),
     "only from its shard": ([holder(0), newcomer(1), holder(1)], [0, 2, 2]),
     "and from one who passes state": ([holder(None, False), newcomer(), holder()], [0, 2, 2]),
+    "one who passes none cannot stand in": ([holder(None, False), newcomer()], [0, None]),
     "a shard without a holder is lost": ([holder(0), newcomer(1)], [0, None]),
     "newcomers alone have nothing": ([newcomer()] * 2, [None, None]),
     "a used door never starts afresh": ([founder(used=("door",)), founder()], [None, None]),
