@@ -189,19 +189,26 @@ class Ranks:
             if number == signal.SIGKILL:
                 self._signal_all(number)
             return
-        self._stopped_by, options = number, self._options
+        self._stopped_by = number
         for member, process in self._processes.items():
-            drains = number == signal.SIGTERM and self.roster.can_drain(member)
-            if drains:
+            if number == signal.SIGTERM and self.roster.can_drain(member):
                 self._send(member, messages.Drain(is_sigterm=True))
-                self._run(self._hurry(member))
+                self._run(self._limit_drain(member, process))
             else:
                 process.signal_group(number)
-            self._run(_kill_after(options.drain_grace if drains else options.grace, process))
+                self._run(_kill_after(self._options.grace, process))
 
-    async def _hurry(self, member: Member) -> None:
-        await asyncio.sleep(self._options.drain_grace / 2)
+    async def _limit_drain(self, member: Member, process: Process) -> None:
+        seconds = self._options.drain_grace
+        await asyncio.sleep(seconds / 2)
         self._send(member, messages.Hurry())
+        await asyncio.sleep(seconds / 2)
+        if member in self._processes:
+            self._console.say(
+                f"killing rank {member.rank}, which has not ended {seconds:g} s after SIGTERM; "
+                "raise --shutdown to give it longer to drain"
+            )
+        process.signal_group(signal.SIGKILL)
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():

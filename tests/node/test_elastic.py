@@ -73,6 +73,7 @@ def test_a_users_handler_gets_the_signal_and_a_step_without_end_is_cut_short(job
     job = jobs.start(has_its_own_way, 2, flags=["--shutdown", 3])
     assert job.exit_code() == 143
     assert job.returned() == {0: "heard"}
+    assert "killing rank 1, which has not ended 3 s after SIGTERM; raise --shutdown" in job.output
 
 
 def dies_at(comm, deaths):
@@ -147,4 +148,4 @@ def test_the_only_holder_drains_once_a_newcomer_that_was_starting_has_the_state(
 def test_if_that_newcomer_never_comes_it_still_drains_and_no_node_reports_success(jobs):
     job = drain_the_only_holder(jobs, "never", 4)
     assert job.exit_codes() == [143, 143], job.output
-    assert "SIGKILL" not in job.output
+    assert "killing" not in job.output
