@@ -12,9 +12,8 @@ from tests.soak.gauges import Gauges
 
 STALL_LIMIT_S = 30
 SECOND_FAULTS = 0.3  # the share of lethal ones that get a second
-OPEN_SEASON = (
-    0.4  # The oldest node leads. So none is spared for this share of a job, and then it is.
-)
+# The oldest node leads. So none is spared for this share of a job, and from then on it is.
+OPEN_SEASON = 0.4
 
 
 @dataclass
