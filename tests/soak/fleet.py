@@ -81,6 +81,7 @@ class Fleet:
             "PYTHONPATH": str(ROOT),
             "ACTORCOMM_SECRET": secrets.token_hex(32),
             "OPENBLAS_NUM_THREADS": "1",
+            "MALLOC_MMAP_THRESHOLD_": "131072",  # Or freed arrays would blur the memory's trend.
             "TMPDIR": str(folder / "tmp"),
         }
 

@@ -9,7 +9,8 @@ import psutil
 
 FEWEST_SAMPLES = 40
 # What may be added from the second quarter of a life to its last. The first warms up.
-SLACK = {"MiB": 2.0, "descriptors": 6, "threads": 2}
+# A rank's pool may hold two more of the workload's largest arrays at one time than at another.
+SLACK = {"MiB": 4.0, "descriptors": 6, "threads": 2}
 
 
 class Trend(NamedTuple):
