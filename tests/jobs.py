@@ -4,6 +4,7 @@ The function gets a communicator if its first parameter is `comm`. Ranks run in 
 temporary folder, and what they return comes back through files there.
 """
 
+import ctypes
 import gc
 import importlib.util
 import inspect
@@ -25,6 +26,8 @@ MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 # MPICH would otherwise listen on this machine's own network.
 MPI_ON_LOOPBACK = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
 PATIENCE_S = 90
+PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 def die():
@@ -60,6 +63,12 @@ def sync_until_size(comm, state, size, **options):
     return state
 
 
+def _prepare_node():
+    # A shell that runs the tests in the background has this signal ignored.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Even tests that are killed leave no job running.
+
+
 class Node(subprocess.Popen):
     """One `actorcomm` or mpiexec. `host` is one of `tests.namespaces`, or None for this one."""
 
@@ -72,8 +81,7 @@ class Node(subprocess.Popen):
                 env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                # A shell that runs the tests in the background has this signal ignored.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_prepare_node,
             )
 
     @property

@@ -80,7 +80,7 @@ class Handover:
         party = self._party
         self._parcel = parcel if isinstance(parcel, Parcel) else None
         claim = str(parcel) if isinstance(parcel, InvalidArgument) else parcel and parcel.nbytes
-        sizes = yield from publish(self._door, claim, party)
+        sizes = yield from offers.tell(self._door, claim, party)
         for rank, complaint in zip(party.ranks, sizes, strict=True):
             if isinstance(complaint, str):
                 return Raised(InvalidArgument(f"on rank {rank}, {complaint}"))
@@ -91,7 +91,7 @@ class Handover:
         for _ in range(MAX_TRIES if due else 0):
             for number in sorted(set().union(*due.values())):
                 yield from self._pass(number, [donor for donor in due if number in due[donor]])
-            reports = yield from publish(self._door, self._damaged, party)
+            reports = yield from offers.tell(self._door, self._damaged, party)
             due, self._damaged = {}, []
             for donor, damaged in zip(self._donors, reports, strict=True):
                 if damaged and donor is not None:
@@ -128,11 +128,6 @@ class Handover:
         elif self._reader is None:
             self._reader = values.reader(chunk)
             self._data = sides.empty((self._reader.nbytes,), BYTE, self._reader.goes_to_gpu)
-
-
-def publish(door: str, value: object, party: Party) -> Steps:
-    """Its value is the list of all members' values."""
-    return Task(door, partial(offers.publish, door, values.pack(value, "it"))).procedure(party)
 
 
 def _span(number: int, nbytes: int) -> tuple[int, int]:

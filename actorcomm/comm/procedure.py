@@ -129,6 +129,6 @@ class Pending:
     steps: Steps | None = None
     request: Request | None = None
     began: float | None = None  # when it first ran
-    retries: int = 0  # in new views of the same members
+    retries: int = 0  # after a broken link, with the same members
     bytes_sent: int = 0
     algorithm: str = ""

@@ -173,8 +173,8 @@ class Sequencer:
                 self._resume(self._queue[0], self._transport.roll_forward())
             before = () if self.standing.view is None else self.standing.view.members
             if (head := self._head()) is not None:
-                is_retry = head.steps is not None and view.members == before
-                head.retries = head.retries + 1 if is_retry else 0
+                is_severed = self._transport is not None and bool(self._transport.severed())
+                head.retries = head.retries + is_severed if view.members == before else 0
                 head.steps = head.request = None
             self._transport, self._party, self._is_direct = None, None, False
             self._released, self._reported = 0, False

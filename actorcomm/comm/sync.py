@@ -10,10 +10,10 @@ from typing import Any
 import msgpack
 
 from actorcomm.arrays.values import NO_DATA
-from actorcomm.comm import exchanges
+from actorcomm.comm import exchanges, offers
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.exchanges import fit_text
-from actorcomm.comm.handover import Handover, Parcel, publish
+from actorcomm.comm.handover import Handover, Parcel
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Admission, Interruption, Party, Pending, Raised, Steps
 from actorcomm.comm.termination import drain_on_sigterm
@@ -118,10 +118,14 @@ class _Sync:
         quiet = None if note else exchanges.nothing_but(False)
         header, result = exchanges.header_of(self.door, note), self._unchanged
         if (yield exchanges.planned(party, self.door, header, quiet, _any_news)):
-            statuses = [Status(*each) for each in (yield from self._publish(self._status(), party))]
+            statuses = [
+                Status(*each) for each in (yield from offers.tell(self.door, self._status(), party))
+            ]
             admits = any(status.sees_knock for status in statuses) or self._must_wait(statuses)
             # A newcomer would pair its first call in a group with one from before this sync.
-            if admits and not any((yield from self._publish(self._engine.is_short_handed, party))):
+            if admits and not any(
+                (yield from offers.tell(self.door, self._engine.is_short_handed, party))
+            ):
                 yield Admission(self.door)
             if party.place in (leavers := choose_leavers(self.door, statuses)):
                 self._engine.drain()
@@ -131,9 +135,6 @@ class _Sync:
             result = yield from self._hand_over(party, statuses)
         self._engine.acknowledge(party.view)
         return result
-
-    def _publish(self, value: object, party: Party) -> Steps:
-        return publish(self.door, value, party)
 
     def _must_wait(self, statuses: Sequence[Status]) -> bool:
         """For more ranks. One that drains has no time for that."""
