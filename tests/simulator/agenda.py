@@ -3,6 +3,8 @@
 import heapq
 import itertools
 
+MAX_EVENTS = 100_000  # Past this, it is going round in circles.
+
 
 class Process:
     """What is due while it is paused happens afterwards, in the same order."""
@@ -38,7 +40,9 @@ class Agenda:
     def run(self):
         """False if the deadline comes before all processes have ended."""
         entries = self.entries
-        while entries:
+        for _ in range(MAX_EVENTS):
+            if not entries:
+                return True
             self.now, _, process, action, arguments = heapq.heappop(entries)
             if process.is_dead:
                 continue
@@ -48,7 +52,7 @@ class Agenda:
                 process.backlog.append((action, arguments))
             else:
                 action(*arguments)
-        return True
+        return False
 
 
 class Pipe:

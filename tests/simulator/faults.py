@@ -207,12 +207,18 @@ class Faults:
         layers += [REJECTS] * self._chance(0.25)
         pairs = [pair[::direction] for pair in outward for direction in directions]
         self._world.network.cut(layers, pairs, seconds)
+        if seconds > 3.5 and self._is_first and self._oracle.is_settled:
+            self._world.after(seconds - 0.01, self._check_cut, self.count, *sides)
         is_brief = seconds < 0.6 and REJECTS not in layers
         self._harm(sides[bool(voters) and is_quorum(voters, sides[0])], is_brief)
         if self._world.arbiter and (
             REJECTS in layers or not (self._is_first and self._oracle.is_settled)
         ):
             self._harm(nodes)  # Either side may get to the arbiter first.
+
+    def _check_cut(self, count, *sides):
+        if count == self.count:
+            self._oracle.has_been_cut_for_long(sides)
 
     def partition(self, node):
         self._split(node, (1, -1))
@@ -241,7 +247,9 @@ class Faults:
         self._harm(self._world.nodes)
         self._oracle.may_fail = True
         self._world.network.storms += 1
-        self._world.after(self._outage_s(), self._calm_down)
+        links, seconds = itertools.permutations(self._world.nodes, 2), self._outage_s() + 0.5
+        self._world.network.cut([CONTROL], [link for link in links if self._chance(0.25)], seconds)
+        self._world.after(seconds, self._calm_down)
 
     def _calm_down(self):
         self._world.network.storms -= 1

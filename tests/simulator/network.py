@@ -1,22 +1,22 @@
 """What lies between the nodes. It delays, reorders, repeats and loses messages, and can be cut."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from actorcomm.cluster import wire
-from actorcomm.protocol.epochs import Envelope
+from actorcomm.protocol.epochs import Decided, Envelope, Handover
 
 CONTROL, PAYLOAD, REJECTS = "control", "payload", "rejects"
-LONGEST_DETOUR_S = 1.5
+LONGEST_DELAY_S, LONGEST_DETOUR_S = 0.15, 1.5
 
 
 class Network:
     def __init__(self, world):
         self._world, self._random = world, world.rng.random
         self.loss = world.rng.choice([0, 0, 0, 0.02])
-        self.storms = 0  # In one, many messages are lost, and many come very late or twice.
+        self.storms = 0  # In one, messages are slow, lost and repeated, and the nodes' clocks race.
         self._encodes = world.rng.random() < 0.02
         self._cuts = Counter()  # by layer, and the hosts of the sender and the receiver
-        self._held_up = []
+        self._held_up, self._gets_out = [], defaultdict(lambda: self._random() < 0.4)
 
     def cut(self, layers, pairs, seconds):
         cuts = Counter((layer, a.host, b.host) for layer in layers for a, b in pairs)
@@ -37,23 +37,24 @@ class Network:
         if is_closed or self.is_cut(REJECTS, sender, receiver):
             if not is_closed or not self.is_cut(CONTROL, receiver, sender):
                 sender.after(self._world.lag(self._world.control_s), sender.refused, receiver.token)
-        else:
+        # A vote is hardest to get right when its outcome does not get around.
+        elif not (self.storms and type(envelope.word) in (Decided, Handover)):
             self.carry(sender, receiver, receiver.hear, envelope)
 
     def carry(self, sender, receiver, take, message):
         world, random = self._world, self._random
         if self.is_cut(CONTROL, sender, receiver) or random() < self.loss:
             return
-        if self.storms and random() < 0.3:
+        if self.storms and random() < 0.1:
             receiver.after(random() * LONGEST_DETOUR_S, take, message)
-        if not self.storms or random() < 0.6:
-            delay = world.lag(world.control_s)
+        if not self.storms or random() < 0.7:
+            delay = random() * LONGEST_DELAY_S if self.storms else world.lag(world.control_s)
             receiver.after(delay, self._arrive, sender, receiver, take, message)
 
     def _arrive(self, sender, receiver, take, message):
-        # A node that is struck may have sent some of its last messages, and not others.
+        # A node that is struck may have got its last messages out to some, and not to others.
         is_struck = sender.is_killed or self.is_cut(CONTROL, sender, receiver)
-        if not is_struck or self._random() < 0.5:
+        if not is_struck or self._gets_out[sender.number, receiver.number]:
             take(message)
 
     def _heal(self, cuts):

@@ -81,7 +81,8 @@ class Node(Process):
         elif replica is None:
             self._apply()
         elif self.fate != "evicted":
-            replica.tick(TICK_S)
+            is_racing = self.world.network.storms and self.world.rng.random() < 0.3
+            replica.tick(NODE_TIMEOUT_S if is_racing else TICK_S)
             self._act()
 
     def _apply(self):

@@ -83,6 +83,13 @@ class Oracle:
         require(is_due, NO_SPECIAL_RANK, "{} was with a quorum, but is told {}", node, node.fate)
         self.harm([node])
 
+    def has_been_cut_for_long(self, sides):
+        """By now at most one side may think that it is the job, and that must be the job."""
+        unaware = [[n for n in side if n.fate == "member" and not n.is_dead] for side in sides]
+        if self._world.arbiter is None:  # With one, a side waits longer.
+            require(not all(unaware), ONE_JOB, "neither of {} has been told of a long cut", unaware)
+        self._seen["a long cut"] += 1
+
     def gives_up_gathering(self, node):
         ready = [rank for rank in self._world.ranks if self._is_at_work(rank)]
         is_short = len(ready) < self._world.min_ranks or not self._world.ranks

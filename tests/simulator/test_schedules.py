@@ -27,6 +27,8 @@ OUTCOMES = {
     "nodes": OF_NODES,
     "votes": ("member", *OF_NODES),
     "arbiter": ("arbitrates", "Evicted", "outlived the founder"),
+    "storms": ("Evicted", "NoQuorum", "member"),
+    "storms with an arbiter": ("arbitrates", "evicted"),
     "all": (),
 }
 

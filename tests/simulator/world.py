@@ -42,6 +42,8 @@ CLIMATES = (
     Climate("nodes", (*OF_NODES, *OF_LINKS, "kill"), (2, 3, 3), (0, 1, 1, 2), 2),
     Climate("votes", (*OF_LINKS, "storm", "kill_node", "freeze_node"), (3, 4, 5), (0, 0, 1), 2),
     Climate("arbiter", (*OF_NODES, *OF_LINKS, *OF_THE_ARBITER), (2, 2, 3, 4), (0, 1, 1), 2),
+    Climate("storms", ("storm", "storm", "storm", "join"), (3, 3, 4, 5), (0, 0, 1), 1),
+    Climate("storms with an arbiter", ("storm", "storm", "empty_the_arbiter"), (2, 3), (0, 1), 1),
     Climate("all", (*OF_RANKS, *OF_PROGRESS, *OF_NODES, *OF_LINKS), (1, 2, 3, 4), (0, 1, 1, 2), 2),
 )
 
@@ -64,9 +66,10 @@ class World(Process):
         self.thread_s, self.pipe_s, self.payload_s, self.control_s = (
             rng.choice([3e-5, 2e-4, 1e-3]) for _ in range(4)
         )
+        self.payload_s *= 1 if self.is_impatient else rng.choice([1, 8])
         self.start_s, self.compute_s = rng.choice([1e-4, 2e-3]), rng.choice([1e-4, 4e-3])
         self.steps = [draw_step(rng) for _ in range(climate.steps)]
-        self.arbiter = Arbiter(self) if climate.name == "arbiter" else None
+        self.arbiter = Arbiter(self) if "arbiter" in climate.name else None
         self.network, self.oracle = Network(self), Oracle(self)
         self.faults = Faults(self, climate.faults, rng.choice([1, 2, 2, 3, 3, 4]))
         counts = [rng.choice(climate.ranks) for _ in range(rng.choice(climate.nodes))]
