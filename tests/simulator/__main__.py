@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 
+from tests.simulator.rules import pin
 from tests.simulator.world import play
 
 BATCH = 250
@@ -81,7 +82,10 @@ def main():
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--replay", type=int, metavar="SEED", help="print this schedule's trace")
     parser.add_argument("--verbose", action="store_true", help="with every message and exchange")
+    parser.add_argument("--pin", nargs="*", metavar="RULE", help="renew the seeds in rules.toml")
     options = parser.parse_args()
+    if options.pin is not None:
+        return pin(options.pin)
     if options.replay is not None:
         return replay(options.replay, options.verbose)
     return search(range(options.first, options.first + options.schedules), options.processes)

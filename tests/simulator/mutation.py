@@ -3,25 +3,26 @@
 import inspect
 import pkgutil
 from pathlib import Path
-from typing import NamedTuple
 
 
-class Edit(NamedTuple):
-    function: str  # as in "protocol.job:Job.exited"
-    old: str
-    new: str
+def apply(monkeypatch, edits):
+    """Each is a function, as in "protocol.job:Job.exited", some of its text, and a replacement.
 
-
-def apply(monkeypatch, edit):
-    """It swaps the function's code, so it reaches those that have imported it by name too."""
-    function = pkgutil.resolve_name(f"actorcomm.{edit.function}")
-    function = inspect.unwrap(function.fget if isinstance(function, property) else function)
-    source, path = inspect.getsource(function), inspect.getfile(function)
-    if source.count(edit.old) != 1:
-        raise LookupError(f"{edit.function} no longer has {edit.old!r} once; update this mutation")
-    module = Path(path).read_text().replace(source, source.replace(edit.old, edit.new))
-    [code] = _find(compile(module, path, "exec"), function.__qualname__)
-    monkeypatch.setattr(function, "__code__", code)
+    It swaps the function's code, so it reaches those that have imported it by name too.
+    """
+    sources = {}
+    for name, old, new in edits:
+        function = pkgutil.resolve_name(f"actorcomm.{name}")
+        function = inspect.unwrap(function.fget if isinstance(function, property) else function)
+        original, source = sources.get(function) or [inspect.getsource(function)] * 2
+        if source.count(old) != 1:
+            raise LookupError(f"{name} no longer has {old!r} once; update this mutation")
+        sources[function] = original, source.replace(old, new)
+    for function, (original, source) in sources.items():
+        path = inspect.getfile(function)
+        module = compile(Path(path).read_text().replace(original, source), path, "exec")
+        [code] = _find(module, function.__qualname__)
+        monkeypatch.setattr(function, "__code__", code)
 
 
 def _find(code, name):

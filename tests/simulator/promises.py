@@ -5,6 +5,7 @@ NO_SPECIAL_RANK = "no special rank or host"
 ONE_JOB = "one job"
 BUSY_IS_NOT_DEAD = "busy is not dead"
 NO_SILENT_HANG = "no silent hang"
+TRAINING = "failures do not change training"
 
 
 class Broken(AssertionError):
