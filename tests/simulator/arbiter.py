@@ -4,7 +4,7 @@ from tests.simulator.agenda import Process
 
 
 class Arbiter(Process):
-    host, is_killed = -1, False
+    host, number, is_killed = -1, -1, False
 
     def __init__(self, world):
         super().__init__(world)

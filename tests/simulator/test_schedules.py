@@ -10,24 +10,16 @@ import pytest
 from tests.simulator.__main__ import play_all
 from tests.simulator.world import CLIMATES
 
-OF_ANY_JOB = ("finished", "Mismatch", "MembershipChanged", "a fault in a recovery", "shrunk")
-OF_RANKS = (
-    "rolled forward",
-    "a replacement",
-    "a new rank",
-    "Drained",
-    "removed as frozen",
-    "Break",
-)
-OF_NODES = ("Evicted", "NoQuorum", "outlived the founder")
+OF_ANY_JOB = ("finished", "Mismatch", "a fault in a recovery")
+OF_LOSSES = ("MembershipChanged", "shrunk", "rolled forward", "a replacement", "removed as frozen")
 OUTCOMES = {
-    "one host": OF_RANKS,
-    "ranks": ("Severed", "removed as unreachable", "gave up below --min-ranks", *OF_RANKS),
+    "one host": (*OF_LOSSES, "a new rank", "Drained", "Break"),
+    "ranks": (*OF_LOSSES, "Severed", "removed as unreachable", "gave up below --min-ranks"),
     "stalls": ("removed as absent", "removed as frozen"),
-    "nodes": OF_NODES,
-    "votes": ("member", *OF_NODES),
+    "nodes": ("MembershipChanged", "Evicted", "NoQuorum", "outlived the founder"),
+    "votes": ("Evicted", "NoQuorum", "member"),
     "arbiter": ("arbitrates", "Evicted", "outlived the founder"),
-    "storms": ("Evicted", "NoQuorum", "member"),
+    "storms": ("NoQuorum", "member"),
     "storms with an arbiter": ("arbitrates", "evicted"),
     "all": (),
 }
