@@ -191,18 +191,27 @@ class Ranks:
             return
         self._stopped_by = number
         for member, process in self._processes.items():
-            if number == signal.SIGTERM and self.roster.can_drain(member):
+            drains = self._drains(member)
+            if drains:
                 self._send(member, messages.Drain(is_sigterm=True))
-                self._run(self._limit_drain(member, process))
             else:
                 process.signal_group(number)
-                self._run(_kill_after(self._options.grace, process))
+            self._run(self._limit_stop(member, process, drains))
 
-    async def _limit_drain(self, member: Member, process: Process) -> None:
-        seconds = self._options.drain_grace
-        await asyncio.sleep(seconds / 2)
+    def _drains(self, member: Member) -> bool:
+        return self._stopped_by == signal.SIGTERM and self.roster.can_drain(member)
+
+    async def _limit_stop(self, member: Member, process: Process, drains: bool) -> None:
+        seconds, waited = self._options.drain_grace, 0.0
+        if not drains:
+            waited = self._options.grace
+            await asyncio.sleep(waited)
+            if not self._drains(member):  # Word of its first sync may have crossed the signal.
+                process.signal_group(signal.SIGKILL)
+                return
+        await asyncio.sleep((seconds - waited) / 2)
         self._send(member, messages.Hurry())
-        await asyncio.sleep(seconds / 2)
+        await asyncio.sleep((seconds - waited) / 2)
         if member in self._processes:
             self._console.say(
                 f"killing rank {member.rank}, which has not ended {seconds:g} s after SIGTERM; "

@@ -130,7 +130,7 @@ def test_the_job_restarts_along_with_its_siblings(site):
 def test_nodes_share_a_job_and_actors_and_a_blocked_loop_costs_the_job_nothing(site):
     own = actor("own", "rank")
     both = {"node_timeout": 4}
-    first = section("node", name="first", listen="127.0.0.1:0", min_ranks=2, **both)
+    first = section("node", name="first", listen="127.0.0.1:0", start_ranks=2, **both)
     founder = site.start(first, actor("a"), ranks(1, "train", restart="transient"), own)
     service = site.start(section("node", name="third", listen="127.0.0.1:0"), actor("c"))
     peers = [f"127.0.0.1:{node.port}" for node in (service, founder)]

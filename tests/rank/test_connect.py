@@ -206,9 +206,9 @@ def test_after_leaving_operations_raise():
 def test_a_rank_leaves_when_its_supervisor_gives_up(monkeypatch):
     monkeypatch.setitem(RANK_DEFAULTS, "max_restarts", 0)
     with ac.connect() as comm:
-        comm.tree["communicator"].kill()
+        comm.tree["communicator"].kill()  # It takes effect a moment later.
         with pytest.raises(ac.Disconnected, match="SupervisorGaveUp"):
-            comm.broadcast(1, 0).wait()
+            until(lambda: comm.broadcast(False, 0).wait(), "the rank to leave")
 
 
 @pytest.mark.parametrize(
