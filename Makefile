@@ -22,7 +22,7 @@ test-gpu: $(GPU_VENV)/.gpu
 	$(GPU_VENV)/bin/python -m pytest tests/gpu --gpu --timeout=900
 
 test-huge: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/comm/test_scale.py --huge -k 2_gib
+	$(BIN)/python -m pytest tests/comm/test_scale.py tests/testing --huge -k "2_gib or 1024"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--kill-seed", type=int, default=0, help="its seed")
     parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
     parser.addoption("--schedules", type=int, default=2100, help="that the simulator plays")
-    parser.addoption("--huge", action="store_true", help="move arrays of more than 2 GiB")
+    parser.addoption("--huge", action="store_true", help="the largest arrays and jobs")
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
 
 

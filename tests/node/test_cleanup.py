@@ -61,7 +61,7 @@ def test_no_process_memory_or_socket_remains(
 ):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    job = jobs.start(busy_with_children, 2, is_stubborn)
+    job = jobs.start(busy_with_children, 2, is_stubborn, flags=["--shutdown", 2])
     for rank in range(2):
         await_mark(job.folder / f"running {rank}")
     node = psutil.Process(job.node.pid)

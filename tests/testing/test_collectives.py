@@ -137,6 +137,9 @@ def test_training_is_the_same_through_kills(seed):
 
 
 @pytest.mark.timeout(600)  # Its threads take turns, which is slow beside other tests.
-def test_1024_ranks_start_and_reduce():
-    result = simulate(lambda comm: comm.all_reduce(comm.rank).wait(), [8] * 128)
-    assert result.values == dict.fromkeys(range(1024), 1023 * 512)
+@pytest.mark.parametrize("ranks", [256, 1024])
+def test_many_ranks_start_and_reduce(request, ranks):
+    if ranks > 256 and not request.config.getoption("huge"):
+        pytest.skip("it takes a minute; pass --huge")
+    result = simulate(lambda comm: comm.all_reduce(comm.rank).wait(), [8] * (ranks // 8))
+    assert result.values == dict.fromkeys(range(ranks), sum(range(ranks)))
