@@ -6,7 +6,8 @@ GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped bench-unplugged clean
+.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped bench-unplugged \
+	bench-fashion clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -43,6 +44,7 @@ bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench collectives
 	$(BIN)/actorcomm bench recovery
 	$(BIN)/actorcomm bench actors
+	$(BIN)/actorcomm bench codecs
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev
@@ -51,6 +53,10 @@ bench-shaped: $(VENV)/.dev
 # It needs root too.
 bench-unplugged: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.unplugged $(ARGS)
+
+# It needs root, and Debian's dataset-fashion-mnist. It writes build/fashion.png.
+bench-fashion: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.fashion $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-cuda* build dist *.egg-info actorcomm/arrays/*.so

@@ -3,14 +3,15 @@
 from setuptools import Extension, setup
 
 NATIVE = "actorcomm/arrays/native"
-PARTS = ("kernels", "lane", "link", "link_type", "traffic")
+PARTS = ("codec_calls", "codecs", "kernels", "lane", "link", "link_type", "traffic")
+HEADERS = (*PARTS, "codecs_of_real", "halves", "vectors")
 
 setup(
     ext_modules=[
         Extension(
             "actorcomm.arrays._native",
             sources=[f"{NATIVE}/{name}.c" for name in ("module", *PARTS)],
-            depends=[f"{NATIVE}/{name}.h" for name in PARTS],
+            depends=[f"{NATIVE}/{name}.h" for name in HEADERS],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             # A fused multiply-add would make results depend on the processor.

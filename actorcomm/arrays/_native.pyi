@@ -17,6 +17,41 @@ def combine(kernel: int, target: object, rows: object, count: int, /) -> None:
 def copy_dense(target: object, source: object, /) -> None:
     """The two are the same or apart. A large copy bypasses the cache."""
 
+# The codecs' loops, over dense arrays of float32 or float64. With a `sign` of 0 they write `out`,
+# and with 1 or -1 they add to it or subtract from it.
+
+def owe(out: object, values: object, scale: float, residual: object = ..., /) -> float:
+    """Write `scale * values + residual`, and return its `energy`."""
+
+def energy(values: object, /) -> float:
+    """The sum of the squares, in float64."""
+
+def between(places: object, values: object, low: int, high: int, /) -> int:
+    """Fill int64 `places` with those of the first values whose bits, without the sign, are from
+    `low` to `high`. Returns how many it has filled."""
+
+def add_at(total: object, places: object, values: object, /) -> None:
+    """`places` is of uint32."""
+
+def quantize(
+    codes: object, scales: object, values: object, block: int, bits: int, seed: int, /
+) -> None:
+    """`block` is a multiple of 8. With a `seed` of -1 it rounds to the nearest level."""
+
+def dequantize(
+    out: object, codes: object, scales: object, block: int, bits: int, sign: int, /
+) -> None: ...
+def narrow(halves: object, values: object, is_bfloat16: bool, /) -> None: ...
+def widen(out: object, halves: object, is_bfloat16: bool, sign: int, /) -> None: ...
+def outer(out: object, left: object, right: object, rank: int, sign: int, /) -> None:
+    """`left.T @ right` of two matrices with `rank` rows, added up in the order of those."""
+
+def sum_runs(out: object, rows: object, order: object, starts: object, width: int, /) -> None:
+    """Row i of `out` is the sum of `rows[order[starts[i] : starts[i + 1]]]`, in that order."""
+
+def orthonormalise(vectors: object, count: int, /) -> None:
+    """Of float64, in place. One that depends on earlier ones becomes zero."""
+
 @final
 class Link:
     """A stream to one peer: a socket, or a pair of pipes in shared memory with it as doorbell.

@@ -20,6 +20,7 @@ _COMBINE = Kernel(
 )
 _DIVIDE = Kernel("divide", REAL_VARIANTS)
 _ADD_SQUARES = Kernel("add_squares", REAL_VARIANTS)
+_SUM_RUNS = Kernel("sum_runs", REAL_VARIANTS)
 _ADD_AT = Kernel(
     "add_at",
     {
@@ -60,13 +61,29 @@ def divide(array: Array, count: int) -> None:
 def add_at(total: Array, indices: Array, values: Array) -> None:
     """`total[indices] += values` for flat floats, and distinct uint32 or uint64 indices."""
     if not sides.on_gpu(total):
-        total[indices] += values
+        if indices.itemsize == 4:
+            _native.add_at(total, indices, values)
+        else:
+            total[indices] += values
         return
     _require_dense(total.dtype, total, values)
     if not sides.on_gpu(indices) or indices.shape != values.shape:
         raise ValueError("each value needs an index, on its side of the bus")
     arguments = (total, total.size, sides.convert(indices), values, values.size)
     _ADD_AT.launch(f"{total.dtype.name}:{indices.dtype.name}", values.size, *arguments)
+
+
+def sum_runs(rows: Array, order: Array, starts: Array) -> Array:
+    """Row i of the result is the sum of `rows[order[starts[i] : starts[i + 1]]]`, in that order."""
+    _require_dense(rows.dtype, rows)
+    _require_dense(np.dtype(np.int64), order, starts)
+    runs, width = starts.size - 1, rows.shape[1]
+    sums = sides.empty((runs, width), rows.dtype, sides.on_gpu(rows))
+    if sides.on_gpu(rows):
+        _SUM_RUNS.launch(rows.dtype.name, sums.size, sums, rows, order, starts, runs, width)
+    else:
+        _native.sum_runs(sums, rows, order, starts, width)
+    return sums
 
 
 def sum_of_squares(arrays: Collection[Array]) -> float:

@@ -13,6 +13,7 @@ from actorcomm.arrays.dtypes import Array
 
 BLOCK_THREADS = 256
 MAX_BLOCKS = 4096  # That fills any GPU. Beyond it, each thread takes several elements.
+PRELUDE = ("arithmetic", "halves")
 C_FLOATS = {"float32": "float", "float64": "double"}
 REAL_VARIANTS = {name: {"REAL": c_type} for name, c_type in C_FLOATS.items()}
 
@@ -33,7 +34,7 @@ class Kernel:
 
     def source(self) -> str:
         folder = resources.files(__package__) / "cuda"
-        return "".join((folder / f"{name}.cu").read_text() for name in ("arithmetic", self.name))
+        return "".join((folder / f"{name}.cu").read_text() for name in (*PRELUDE, self.name))
 
     def options(self, variant: str) -> tuple[str, ...]:
         macros = (f"-D{macro}={value}" for macro, value in self.variants[variant].items())

@@ -132,9 +132,15 @@ def publish(signature: str, packed: Packed, party: Party, algorithm: str = "auto
     return offer(signature, packed.outline, (packed.data,), cook, party)
 
 
+def share(signature: str, packed: Packed, party: Party, algorithm: str = "auto") -> Steps:
+    """The same as a step of a procedure."""
+    return Task(signature, partial(publish, signature, packed, algorithm=algorithm)).procedure(
+        party
+    )
+
+
 def tell(signature: str, value: object, party: Party) -> Steps:
-    """The same as a step of a procedure, for a plain value."""
-    return Task(signature, partial(publish, signature, values.pack(value, "news"))).procedure(party)
+    return share(signature, values.pack(value, "news"), party)
 
 
 def deal(signature: str, parts: Sequence[Packed], only: int | None, party: Party) -> Exchange:

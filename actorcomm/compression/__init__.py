@@ -1,5 +1,26 @@
 """Codecs, which make an all-reduce send less, and the actor that runs them."""
 
-from actorcomm.compression.topk import TopK
+from actorcomm.compression.adaptive import Adaptive
+from actorcomm.compression.codec import Codec
+from actorcomm.compression.encoder import Encoder
+from actorcomm.compression.halves import BF16, FP16
+from actorcomm.compression.powersgd import PowerSGD
+from actorcomm.compression.quantize import OneBit, Quantize
+from actorcomm.compression.randomk import RandomK
+from actorcomm.compression.sparse import Threshold, TopK
+from actorcomm.compression.stats import CodecStats
 
-__all__ = ["TopK"]
+__all__ = [
+    "BF16",
+    "FP16",
+    "Adaptive",
+    "Codec",
+    "CodecStats",
+    "Encoder",
+    "OneBit",
+    "PowerSGD",
+    "Quantize",
+    "RandomK",
+    "Threshold",
+    "TopK",
+]

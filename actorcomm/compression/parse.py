@@ -1,27 +1,62 @@
 """Codecs as strings, such as "topk:fraction=0.01"."""
 
-from actorcomm.compression.codec import Codec
-from actorcomm.compression.topk import TopK
+import dataclasses
+
+from actorcomm.compression.adaptive import Adaptive
+from actorcomm.compression.codec import Builtin, Codec
+from actorcomm.compression.halves import BF16, FP16
+from actorcomm.compression.powersgd import PowerSGD
+from actorcomm.compression.quantize import OneBit, Quantize
+from actorcomm.compression.randomk import RandomK
+from actorcomm.compression.sparse import Threshold, TopK
 from actorcomm.errors import InvalidArgument
 
-_CODECS: dict[str, type[Codec]] = {"topk": TopK}
-_FORMS = "'topk:fraction=0.01' or 'topk:k=1000'"
+_KINDS: tuple[type[Builtin], ...] = (
+    *(FP16, BF16, TopK, RandomK, Threshold),
+    *(Quantize, OneBit, PowerSGD, Adaptive),
+)
+_BY_NAME = {kind._name: kind for kind in _KINDS}
+_WORDS = {"true": True, "false": False}
+FORMS = (
+    *("fp16", "bf16", "topk:fraction=0.01", "topk:k=1000", "randomk:fraction=0.01"),
+    *("threshold:value=0.01", "quantize:bits=8", "quantize:bits=4,block=layer,stochastic=true"),
+    *("onebit", "powersgd:rank=2", "adaptive:ratio=10", "adaptive:error=0.1"),
+)
 
 
 def as_codec(codec: object) -> Codec:
     if isinstance(codec, Codec):
         return codec
-    if not isinstance(codec, str):
-        raise InvalidArgument(f"codec must be a codec object, {_FORMS}; got {codec!r}")
-    name, _, settings = codec.partition(":")
     try:
-        pairs = (setting.split("=") for setting in settings.split(",") if setting.strip())
-        options = {option.strip(): _number(value) for option, value in pairs}
-        return _CODECS[name.strip().lower()](**options)
-    except (KeyError, TypeError, ValueError) as error:
-        cause = f": {error}" if isinstance(error, InvalidArgument) else ""
-        raise InvalidArgument(f"{codec!r} is not a codec{cause}. Write {_FORMS}.") from None
+        return _parse(codec)
+    except InvalidArgument as error:
+        raise InvalidArgument(
+            f"{codec!r} is not a codec: {error}. Write one of {', '.join(map(repr, FORMS))}. "
+            "Each also takes feedback=false and warmup=N."
+        ) from None
 
 
-def _number(text: str) -> int | float:
-    return int(text) if text.strip().isdigit() else float(text)
+def _parse(codec: object) -> Codec:
+    if not isinstance(codec, str):
+        raise InvalidArgument("it is neither a string nor an instance of a codec")
+    name, _, settings = codec.lower().partition(":")
+    if (kind := _BY_NAME.get(name.strip())) is None:
+        raise InvalidArgument("there is none of that name")
+    known, options = [field.name for field in dataclasses.fields(kind)], {}
+    for setting in filter(str.strip, settings.split(",")):
+        option, has_value, value = map(str.strip, setting.partition("="))
+        if option not in known or not has_value:
+            raise InvalidArgument(f"{kind._name} takes NAME=VALUE for {', '.join(known[::-1])}")
+        if option in options:
+            raise InvalidArgument(f"it sets {option} twice")
+        options[option] = _value(value)
+    return kind(**options)  # type: ignore[arg-type]
+
+
+def _value(text: str) -> object:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            pass
+    return _WORDS.get(text, text)

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,7 +15,7 @@ from actorcomm.arrays import values
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import NAMES, Array, by_name, name_of, native
 from actorcomm.arrays.values import NO_DATA
-from actorcomm.comm import bundles, collectives, exchanges, reductions
+from actorcomm.comm import bundles, collectives, exchanges, reductions, sparse
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.collectives import check_member
 from actorcomm.comm.operation import Operation, Receipt
@@ -26,7 +27,7 @@ from actorcomm.compression.reduction import CompressedReducer
 from actorcomm.errors import InvalidArgument, require_count
 from actorcomm.rank.holdings import Restored
 from actorcomm.rank.saving import saving
-from actorcomm.rank.stats import Stats, read_stats
+from actorcomm.rank.stats import Stats
 from actorcomm.rank.tree import RankTree
 from actorcomm.transports.memory import shared_empty
 
@@ -52,7 +53,8 @@ class Communicator:
         self._channel, self._custody = group
         self._rank = tree.engine.standing.member.rank
         keys = tree.holdings.keys_of(self._channel.group)
-        self._compressed = CompressedReducer(lambda message: tree.ask("compressor", message), keys)
+        ask = partial(tree.ask, "compressor")
+        self._compressed = CompressedReducer(ask, keys, tree.holdings.ledger)
         self._stateful_syncs = 0
         self._model_numbers = itertools.count(1)
         self._closed: str | None = None
@@ -136,6 +138,16 @@ class Communicator:
             self._take_turn("all_reduce", error)
             raise
         return self._channel.submit(pending)
+
+    def all_reduce_sparse(
+        self, indices: Any, values: Any, op: str = "sum"
+    ) -> Operation[tuple[Any, Any]]:
+        """Combine rows by sum or mean, where `values[i]` belongs at row `indices[i]`.
+
+        Indices may repeat, and their number may differ by member. The result is every member's
+        indices, each once and in rising order, and their rows. A missing row counts as zeros.
+        """
+        return self._start("all_reduce_sparse", sparse.all_reduce_sparse, indices, values, op)
 
     def reduce(
         self, x: Any, root: int, op: str = "sum", *, algorithm: str = "auto"
@@ -288,7 +300,7 @@ class Communicator:
 
     def stats(self) -> Stats:
         """What this process has measured so far, on top of what it has restored."""
-        return read_stats(self._tree.holdings.earlier_stats)
+        return self._tree.holdings.read_stats()
 
     def _start_on(
         self, arrays: Any, prepare: Callable[..., Task], *arguments: Any

@@ -1,18 +1,17 @@
 """What a rank's communicators hold in common, and how a checkpoint's arrays cross into them."""
 
 import socket
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
 from actorcomm.compression.keys import Keys
+from actorcomm.compression.stats import Ledger
 from actorcomm.protocol.messages import Group
-from actorcomm.rank.stats import Stats
+from actorcomm.rank.stats import Stats, read_stats
 from actorcomm.storage import Leaf
 
 
@@ -32,14 +31,17 @@ class Holdings:
     """The supervisor keeps it, so no actor's crash changes what a checkpoint gets."""
 
     def __init__(self, transport: str) -> None:
-        self.residuals: WeakKeyDictionary[Hashable, Array] = WeakKeyDictionary()
         self.keys: dict[Group, Keys] = {}  # also of restored groups that have not been made yet
+        self.ledger = Ledger()
         self.restored: Restored | None = None
         self.earlier_stats: Stats | None = None
         self._transport = transport
 
     def keys_of(self, group: Group) -> Keys:
-        return self.keys.setdefault(group, Keys(self.residuals))
+        return self.keys.setdefault(group, Keys())
+
+    def read_stats(self) -> Stats:
+        return read_stats(self.earlier_stats, self.ledger.by_codec)
 
     def seat(self) -> str:
         """What this rank's link costs depend on, apart from its node's number."""

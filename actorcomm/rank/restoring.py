@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from actorcomm import storage
-from actorcomm.arrays.gpu import Transfers
 from actorcomm.comm import offers
 from actorcomm.comm.engine import Engine
 from actorcomm.comm.operation import Operation
@@ -21,14 +20,13 @@ from actorcomm.errors import CheckpointError
 from actorcomm.protocol.messages import JOB, Group
 from actorcomm.rank.holdings import Holdings, Restored, revive
 from actorcomm.rank.saving import IO_ERRORS, MAX_NAMED_PROBLEMS, explain, list_problems
-from actorcomm.rank.stats import Stats
+from actorcomm.rank.stats import Stats, from_plain
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.storage import Checkpoint, Damaged
 
 log = logging.getLogger("actorcomm")
 
 SIGNATURE = "connect(restore=...)"
-_WAYS = ("to_host", "to_device")
 
 Seats = list[tuple[int, int, str]]  # each member's rank, its node, and `Holdings.seat`
 
@@ -105,9 +103,9 @@ def _read(checkpoint: Checkpoint, party: Party, job: Sequence[int]) -> _Share:
     for rank in _bequeathers(before, party.ranks, me):
         part = checkpoint.read(f"rank-{rank}")
         if rank == me:
-            share.stats = Stats(*(_known(Transfers, part["stats"][way]) for way in _WAYS))
+            share.stats = from_plain(part["stats"])
         for each in part["groups"]:
-            group, kept = _group(each), [_known(Residual, fields) for fields in each["residuals"]]
+            group, kept = _group(each), [*map(_residual, each["residuals"])]
             if group == JOB:
                 inherited += kept
             elif rank == me and set(group.ranks) <= set(job):
@@ -126,9 +124,9 @@ def _bequeathers(before: Sequence[int], now: Sequence[int], me: int) -> list[int
     return [me] * (me in old) + orphans[heirs.index(me) :: len(heirs)]
 
 
-def _known(kind: Any, fields: dict[str, Any]) -> Any:
-    """A named tuple, without what a later release may have added."""
-    return kind(*(fields[name] for name in kind._fields))
+def _residual(saved: dict[str, Any]) -> Residual:
+    """Without what a later release may have added."""
+    return Residual(**{name: saved[name] for name in Residual._fields if name in saved})
 
 
 def _group(saved: dict[str, Any]) -> Group:
@@ -139,6 +137,8 @@ def _take_over(
     engine: Engine, holdings: Holdings, party: Party, share: _Share, seats: Sequence[str]
 ) -> None:
     engine.standing.step, holdings.earlier_stats = share.step, share.stats
+    for codec, stats in share.stats.codecs.items() if share.stats else ():
+        holdings.ledger.add(codec, stats)
     for group, residuals in share.residuals.items():
         holdings.keys_of(group).restore(residuals)
     if share.seats == list(zip(party.ranks, party.planner.network.nodes, seats, strict=True)):

@@ -6,7 +6,6 @@ loss discards the draft. After it, each member knows the manifest, so the surviv
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from actorcomm.errors import (
 )
 from actorcomm.protocol.messages import JOB, Group
 from actorcomm.rank.holdings import Holdings, adopt, fetch
-from actorcomm.rank.stats import read_stats
+from actorcomm.rank.stats import to_plain
 from actorcomm.storage import Draft, Manifest, Seal
 
 MAX_NAMED_PROBLEMS = 3
@@ -122,7 +121,7 @@ class _Save:
         self._draft = draft = self._draft or Draft.join(self._folder, name)
         residuals = {JOB: self._holdings.keys_of(JOB).export()} | self._groups
         own = {
-            "stats": _plain(asdict(read_stats(self._holdings.earlier_stats))),
+            "stats": to_plain(self._holdings.read_stats()),
             "groups": [
                 {**group._asdict(), "residuals": [each._asdict() for each in kept]}
                 for group, kept in residuals.items()
@@ -201,10 +200,6 @@ def _open_groups(holdings: Holdings) -> dict[Group, list[Residual]]:
         if group != JOB:
             groups[group] = keys.export()
     return groups
-
-
-def _plain(stats: dict[str, Any]) -> dict[str, Any]:
-    return {name: transfers._asdict() for name, transfers in stats.items()}
 
 
 def explain(error: BaseException) -> str:

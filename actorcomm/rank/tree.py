@@ -169,10 +169,10 @@ class RankTree:
         open_courier = partial(self._venue.open_courier, session, terms.transport)
         self.engine = engine = Engine(standing, wiring, open_courier, self._settings.op_timeout)
         clock = StallClock(self._settings.op_timeout)
-        # These arguments are the supervisor's store: all that must outlive an actor is in them.
-        # They hold it weakly, so that a trainer's share goes when the trainer does.
+        # These arguments and the holdings are the supervisor's store: all that must outlive an
+        # actor is in them. Models are held weakly, so that one goes when its trainer does.
         stores: list[tuple[str, Any, dict[str, Any]]] = [
-            ("compressor", Compressor, {"residuals": self.holdings.residuals}),
+            ("compressor", Compressor, {}),
             ("optimizer", Optimizer, {"models": WeakValueDictionary()}),
             ("communicator", CommunicatorActor, {"engine": engine, "group_workers": group_workers}),
         ]

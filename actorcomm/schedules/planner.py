@@ -64,8 +64,12 @@ class Planner:
             best = contest.leader
         else:
             best = self._candidate(pattern, self.choose(pattern).algorithm)
-        meeting = costs.meeting_s(self.network)
-        return best.choice.algorithm, best.factor * best.predicted(pattern.nbytes) + 2 * meeting
+        return best.choice.algorithm, best.factor * best.predicted(pattern.nbytes) + self.exchange_s
+
+    @property
+    def exchange_s(self) -> float:
+        """What any exchange takes: a greeting, and a closing."""
+        return 2 * costs.meeting_s(self.network)
 
     def observe(self, pattern: Pattern, seconds: float) -> None:
         """Take the slowest member's time for an exchange that ran as `choose` said."""

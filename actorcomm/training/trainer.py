@@ -13,8 +13,9 @@ from actorcomm.arrays import values
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm import reductions
 from actorcomm.comm.operation import Operation
-from actorcomm.compression.actor import Encode, Feedback, Tensor
+from actorcomm.compression.attempt import Tensor
 from actorcomm.compression.codec import Codec
+from actorcomm.compression.keys import Slot
 from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, MembershipChanged, require_count, require_number
 from actorcomm.optim.actor import Export, Import, Register, Update
@@ -83,7 +84,7 @@ class ArrayTrainer:
         self._synced_at: str | None = None  # the door of a sync that no step has followed yet
         self._unfinished: Step | None = None
         self._peers_end: End | None = None  # of a later call of steps(), which the peers are in
-        self._feedback = {name: Feedback(name) for name in self._params}
+        self._slots = {name: Slot(name) for name in self._params}
         self._registration = self._ask(Register(self._model, self._params)).wait()
 
     def steps(
@@ -239,10 +240,9 @@ class ArrayTrainer:
             reduction = reductions.all_reduce(channel, sums.flat, "sum", sums.flat, strict=True)
         else:
             # Scaled before encoding, so that residuals mean the same in a short step.
-            scale, targets = 1.0, list(sums.by_name.values())
-            tensors = [Tensor(total, self._feedback[name]) for name, total in sums.by_name.items()]
-            encoding = Encode(self._codec, tensors, 1 / weight)
-            reduction = channel.submit(self._comm._compressed.sum_into(targets, encoding))
+            tensors = [Tensor(total, self._slots[name]) for name, total in sums.by_name.items()]
+            pending = self._comm._compressed.sum_in_place(self._codec, tensors, 1 / weight)
+            scale, reduction = 1.0, channel.submit(pending)
         yield from outcome(reduction)
         return loss / weight, scale, reduction.contributors
 

@@ -177,11 +177,12 @@ def test_a_dropped_trainer_frees_its_weights_and_residuals(comm):
     params, trainer = make_trainer(comm, codec="topk")
     run(trainer.steps(8))
     weights = weakref.ref(params["w"])
+    residual = weakref.ref(trainer._slots["w"].memory.residual)
     del params, trainer
     run(make_trainer(comm)[1].steps(8))
     gc.collect()
     assert weights() is None
-    assert len(comm.tree._slots["compressor"].child.kwargs["residuals"]) == 0
+    assert residual() is None
 
 
 def test_an_extra_that_cannot_be_sent_is_found_within_an_epoch(comm):

@@ -65,3 +65,8 @@ template <typename To, typename From> INLINE To cast(From a) {
     assign(result, a);
     return result;
 }
+
+/* A `sign` of 0 writes the value; 1 and -1 add it and subtract it. */
+template <typename T> INLINE void put(T &out, T value, Index sign) {
+    out = !sign ? value : sign > 0 ? plus(out, value) : minus(out, value);
+}

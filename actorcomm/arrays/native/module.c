@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "codec_calls.h"
 #include "kernels.h"
 #include "lane.h"
 #include "link_type.h"
@@ -215,7 +216,8 @@ static int add_owned(PyObject *module, const char *name, PyObject *value) {
 }
 
 static int fill_module(PyObject *module) {
-    if (add_owned(module, "Lane", PyType_FromSpec(&Lane_spec)) ||
+    if (PyModule_AddFunctions(module, codec_calls) ||
+        add_owned(module, "Lane", PyType_FromSpec(&Lane_spec)) ||
         add_owned(module, "Link", PyType_FromSpec(&Link_spec)) ||
         PyModule_AddIntConstant(module, "PIPES_BYTES", 2 * sizeof(Pipe)) ||
         add_owned(module, "KERNELS", kernel_names()) ||

@@ -4,6 +4,7 @@ import typer
 
 from actorcomm.cli.bench import commands
 from actorcomm.cli.bench.actors.command import actors
+from actorcomm.cli.bench.codecs.command import codecs
 from actorcomm.cli.bench.collectives import COLLECTIVES
 from actorcomm.cli.bench.recovery.command import recovery
 
@@ -13,3 +14,4 @@ for _name, _collective in COLLECTIVES.items():
     app.command(_name, help=_collective.summary)(commands.command_for(_name))
 app.command("recovery")(recovery)
 app.command("actors")(actors)
+app.command("codecs")(codecs)

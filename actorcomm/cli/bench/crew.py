@@ -80,12 +80,13 @@ class Crew:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def accept(self) -> Line:
+    def accept(self, patience_s: float = TIMEOUT_S) -> Line:
+        """`patience_s` is for each answer on it."""
         deadline = time.monotonic() + TIMEOUT_S
         while all(each.poll() is None for each in self._launchers) and time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 connection, _ = self._listener.accept()
-                connection.settimeout(TIMEOUT_S)
+                connection.settimeout(patience_s)
                 self.lines.append(Line(connection))
                 return self.lines[-1]
         raise self._failure()

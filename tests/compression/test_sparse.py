@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.compression import TopK
+from actorcomm.compression import Threshold, TopK, sparse
 
 
 def split(codec, values, dtype=np.float32):
     """What arrives, and what is left behind."""
     residual = np.array(values, dtype)
     sent = np.zeros_like(residual)
-    codec.add(sent, codec.take(residual))
+    codec.decode(codec._take(residual, 0), sent)
     return sent, residual
 
 
@@ -50,6 +50,40 @@ def test_the_kept_values_are_those_that_a_sort_gives(k, dtype):
     sent, residual = split(TopK(k=k), values, dtype)
     assert np.array_equal(sent, values * is_large)
     assert np.array_equal(residual, values * ~is_large)
+
+
+SIZE = 100_003
+HARD = {
+    "noise": lambda rng: rng.normal(size=SIZE),
+    "heavy tails": lambda rng: rng.standard_cauchy(SIZE),
+    "constant": lambda rng: np.full(SIZE, -2.0),
+    "mostly zeros": lambda rng: rng.normal(size=SIZE) * (rng.random(SIZE) < 0.001),
+    "few levels": lambda rng: rng.integers(-3, 4, SIZE),
+    "rising": lambda rng: np.arange(SIZE),
+    "large only where sampled": lambda rng: (
+        rng.normal(size=SIZE) + 100 * rng.random(SIZE) * np.isin(range(SIZE), sparse._sampled(SIZE))
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", HARD)
+def test_a_sample_never_changes_which_magnitudes_are_kept(kind, dtype):
+    values = HARD[kind](np.random.default_rng(0)).astype(dtype)
+    for k in (1, 1000, 30_000, 90_000):
+        indices, kept = TopK(k=k).encode(values)
+        assert len(set(indices.tolist())) == k
+        assert np.array_equal(kept, values[indices])
+        assert np.array_equal(np.sort(np.abs(kept)), np.sort(np.abs(values))[-k:])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("value", [1e-300, 0.5, 2.0, 1e300])
+def test_a_threshold_keeps_all_that_reach_it(value, dtype):
+    values = np.random.default_rng(0).normal(size=1001).round(1).astype(dtype)
+    sent, residual = split(Threshold(value=value), values, dtype)
+    assert np.array_equal(sent, values * (np.abs(values.astype(float)) >= value))
+    assert np.array_equal(sent + residual, values)
 
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan, -np.nan])

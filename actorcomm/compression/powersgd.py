@@ -1,0 +1,85 @@
+"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019): one step of power iteration in each call.
+
+Both factors are kept with a row for each of `rank`. Whatever makes the result runs in our own
+kernels, since a BLAS gives other bits on another machine.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from actorcomm.arrays import _native, sides
+from actorcomm.arrays.dtypes import Array, DType
+from actorcomm.arrays.launch import REAL_VARIANTS, Kernel
+from actorcomm.compression.codec import Builtin
+from actorcomm.compression.piece import Piece, Rounds, Sum, reduce_dense
+from actorcomm.errors import require_count
+
+_OUTER = Kernel("outer", REAL_VARIANTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerSGD(Builtin):
+    """Sends two thin factors of each tensor, taken as a matrix of `shape[0]` rows.
+
+    A vector goes whole, as does a matrix that is no larger than its factors.
+    """
+
+    _name, _always_shown = "powersgd", ("rank",)
+
+    rank: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle(rank=require_count("rank", self.rank, 1))
+
+    @property
+    def _needs_history(self) -> bool:
+        return True
+
+    def _reduce(self, piece: Piece) -> Rounds:
+        rows = piece.shape[0] if piece.shape else 1
+        columns, dtype = piece.owed.size // rows, piece.owed.dtype
+        if self.rank * (rows + columns) >= rows * columns:
+            return (yield from reduce_dense(piece))
+        matrix, start = piece.owed.reshape(rows, columns), self._start(piece, columns)
+        own_left = sides.convert(start, dtype, piece.on_gpu) @ matrix.T
+        if not piece.is_finite:
+            own_left.fill(np.nan)
+        lefts = yield Sum(own_left.reshape(-1), is_last=False)
+
+        left = sides.convert(orthonormal(lefts, self.rank, dtype), gpu=piece.on_gpu)
+        own_right = left @ matrix
+        # Less this rank's own part, and not the sum. That would grow, and its loss would hurt.
+        outer(piece.owed, left, own_right, -1)
+        rights = yield Sum(own_right.reshape(-1))
+
+        with piece.decoding():
+            outer(piece.total, left, piece.average(rights).reshape(self.rank, columns), 0)
+        piece.start = orthonormal(rights, self.rank, dtype)
+
+    def _start(self, piece: Piece, columns: int) -> Array:
+        """A direction that has died out, as after a gradient of zeros, is drawn again."""
+        start, shape = piece.start, (self.rank, columns)
+        if start is None or start.shape != shape:
+            start = np.zeros(shape)
+        if (is_alive := start.any(axis=1, keepdims=True)).all():
+            return start
+        drawn = np.random.RandomState(piece.seed & 0xFFFFFFFF).standard_normal(shape)
+        return np.where(is_alive, start, drawn / np.sqrt(columns))
+
+
+def orthonormal(flat: Array, count: int, dtype: DType) -> Array:
+    """As rows, on the host."""
+    vectors = sides.convert(flat, gpu=False).astype(np.float64).reshape(count, -1)
+    _native.orthonormalise(vectors, count)
+    return vectors.astype(dtype, copy=False)
+
+
+def outer(out: Array, left: Array, right: Array, sign: int) -> None:
+    (rank, rows), columns = left.shape, right.shape[1]
+    left, right = sides.convert(left), sides.convert(right)
+    if sides.on_gpu(out):
+        _OUTER.launch(out.dtype.name, out.size, out, left, right, rank, rows, columns, sign)
+    else:
+        _native.outer(out, left, right, rank, sign)
