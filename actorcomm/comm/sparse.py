@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from actorcomm.arrays import kernels, sides
-from actorcomm.arrays.dtypes import Array, DType, is_float, name_of, native, working_float
+from actorcomm.arrays.dtypes import (
+    Array,
+    DType,
+    is_float,
+    is_narrow_float,
+    name_of,
+    native,
+    working_float,
+)
 from actorcomm.arrays.layout import as_array, kind_of
 from actorcomm.comm import offers
 from actorcomm.comm.exchanges import fit_text
@@ -32,7 +40,9 @@ def all_reduce_sparse(indices: Any, rows: Any, op: str) -> Pending:
     signature, gpu = fit_text(f"all_reduce_sparse({form}, {op})"), sides.on_gpu(given)
 
     def procedure(party: Party) -> Steps:
-        own = _merged(sides.convert(places, gpu=gpu), given, dtype, 1)
+        own = sides.convert(places, gpu=gpu), given
+        if not is_narrow_float(dtype):  # Those would be rounded twice.
+            own = _merged(*own, dtype, 1)
         gathered = yield from offers.tell(signature, own, party)
         every_index, every_row = (
             np.concatenate([sides.convert(part, gpu=gpu) for part in column])

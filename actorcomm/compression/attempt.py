@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from actorcomm.arrays import sides
-from actorcomm.arrays.dtypes import Array, native, working_float
+from actorcomm.arrays.dtypes import Array, DType, is_bfloat16, native, working_float
 from actorcomm.compression.bucket import Bucket
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.keys import Memory, Slot
@@ -20,6 +22,7 @@ from actorcomm.compression.shipments import Shipper
 from actorcomm.compression.stats import CodecStats
 
 PIECE_VALUES = 1 << 20
+SUSPECT_SHARE = 1 / 8  # of the largest number of a type
 
 
 class Tensor(NamedTuple):
@@ -73,13 +76,16 @@ class Attempt:
             results.append(result := sides.convert(outcome.total, native(values.dtype)))
             is_sound = is_sound and (result is outcome.total or is_finite(result))
         # After an overflow the caller throws the results away, and they must not haunt later ones.
-        for (_, slot), memory, outcome in zip(
+        for (values, slot), memory, outcome in zip(
             self._tensors, self._memories, self._outcomes, strict=True
         ):
             if is_sound and slot.is_private and outcome.pieces:
                 memory = memory._replace(start=outcome.pieces[0].start)
-                if outcome.keeps_residual and self._residuals_are_finite:
-                    memory = memory._replace(residual=outcome.owed)
+                if outcome.keeps_residual:
+                    residual = outcome.owed if self._residuals_are_finite else None
+                    memory = memory._replace(residual=residual)
+            elif outcome.keeps_residual and memory.residual is not None:
+                memory = memory._replace(residual=self._tamed(memory.residual, values.dtype))
             slot.memory = memory._replace(calls=memory.calls + 1)
         decode_s = sum(piece.decode_s for piece, _ in self._work)
         is_measured = is_sound and math.isfinite(self._norm + self._error)
@@ -92,6 +98,13 @@ class Attempt:
             *((self._norm, self._error) if is_measured else ()),
         )
         return results, stats
+
+    def _tamed(self, residual: Array, dtype: DType) -> Array:
+        """One that may itself have caused the overflow is halved, or it would do so for ever."""
+        top = float(sides.convert(np.abs(residual).max(), gpu=False))
+        limit = float(np.finfo(np.float32 if is_bfloat16(dtype) else dtype).max)
+        is_suspect = top * self._seat.size / self._seat.divisor > SUSPECT_SHARE * limit
+        return residual / 2 if is_suspect else residual
 
     def _cut(self, tensor: Tensor, memory: Memory) -> _Outcome:
         values, slot = tensor
@@ -108,6 +121,7 @@ class Attempt:
                 number,
                 seed_of(slot.name, memory.calls, number),
                 values.shape if flat.size <= step else owed[span].shape,
+                flat.dtype,
                 owed[span],
                 total[span],
                 outcome.keeps_residual,
@@ -119,11 +133,11 @@ class Attempt:
         return outcome
 
     def _run(self, piece: Piece, values: Array, residual: Array | None, calls: int) -> Rounds:
-        norm = owe(piece.owed, values, self._scale, residual)
-        piece.is_finite = is_finite(piece.owed, norm)
+        piece.energy = owe(piece.owed, values, self._scale, residual)
+        piece.is_finite = is_finite(piece.owed, piece.energy)
         yield from reduce_dense(piece) if calls < self._codec.warmup else self._codec._reduce(piece)
         with piece.decoding():
             self._totals_are_finite &= is_finite(piece.total)
         error = energy(piece.owed)
         self._residuals_are_finite &= is_finite(piece.owed, error)
-        self._norm, self._error = self._norm + norm, self._error + error
+        self._norm, self._error = self._norm + piece.energy, self._error + error

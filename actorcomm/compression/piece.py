@@ -18,10 +18,11 @@ Form = tuple[tuple[DType, tuple[int, ...]], ...]  # of an encoding's arrays
 
 
 class Sum(NamedTuple):
-    """Answered with the sum of all members' flat arrays."""
+    """Answered with the sum, or the mean, of all members' flat arrays."""
 
     values: Array
     is_last: bool = True
+    op: str = "sum"
 
 
 class Gather(NamedTuple):
@@ -57,10 +58,9 @@ class Seat(NamedTuple):
     place: int
     size: int
     divisor: int
-    # What each byte of a tensor costs in a dense all-reduce, and in waiting for one more round.
-    # They are known only to a codec that needs the links.
-    dense_s: float = 0.0
-    round_s: float = 0.0
+    # These are known only to a codec that needs the links.
+    byte_s: float = 0.0  # of a dense all-reduce, for each byte of the tensor
+    round_s: float = 0.0  # of waiting for one more round, for each value that takes part
 
 
 @dataclass(slots=True, eq=False)
@@ -71,11 +71,13 @@ class Piece:
     number: int  # within the call
     seed: int  # the same on all members, and another in each call
     shape: tuple[int, ...]
+    dtype: DType  # of the tensor
     owed: Array  # this member's values, with its residual
     total: Array
     keeps_residual: bool
     start: Array | None  # the warm start, on the host; a codec may replace it
-    is_finite: bool = True  # whether `owed` was
+    energy: float = 0.0  # the sum of the squares of `owed`, as it was at first
+    is_finite: bool = True  # whether it was
     decode_s: float = 0.0
 
     @property
@@ -95,7 +97,12 @@ class Piece:
 
 
 def reduce_dense(piece: Piece) -> Rounds:
-    sums = yield Sum(piece.owed)
+    """In the tensor's own type, so that it takes no more bytes than without a codec."""
+    if (sent := sides.convert(piece.owed, piece.dtype)) is piece.owed:
+        totals = piece.average((yield Sum(sent)))
+        piece.owed.fill(0)
+    else:
+        totals = yield Sum(sent, op="sum" if piece.seat.divisor == 1 else "mean")
+        piece.owed -= sides.convert(sent, piece.owed.dtype)
     with piece.decoding():
-        sides.copy(piece.total, piece.average(sums))
-    piece.owed.fill(0)
+        sides.copy(piece.total, totals)

@@ -100,10 +100,9 @@ class Pipeline(NamedTuple):
     def _with_costs(self, seat: Seat, party: Party, bucket_values: int) -> Seat:
         planner = party.planner
         probe = reduction_of("sum", by_name("float32"), (PROBE_VALUES,), "auto").pattern
-        dense_s = (planner.predict(probe)[1] - planner.exchange_s) / probe.nbytes
-        values = sum(tensor.values.size for tensor in self.tensors)
-        nbytes = max(1, min(values, bucket_values)) * probe.dtype.itemsize
-        return seat._replace(dense_s=dense_s, round_s=(planner.exchange_s + HANDOFF_S) / nbytes)
+        byte_s = (planner.predict(probe)[1] - planner.exchange_s) / probe.nbytes
+        values = max(1, min(bucket_values, sum(tensor.values.size for tensor in self.tensors)))
+        return seat._replace(byte_s=byte_s, round_s=(planner.exchange_s + HANDOFF_S) / values)
 
 
 def has_links(party: Party) -> bool:

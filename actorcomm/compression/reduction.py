@@ -51,10 +51,10 @@ class CompressedReducer:
         def procedure(party: Party) -> Steps:
             scale, divisor = 1.0, len(party.ranks) if op == "mean" else 1
             if checked is not None:
-                scale, divisor = (yield from bundles.share_of(checked, signature, party)), 1
+                scale = divisor * (yield from bundles.share_of(checked, signature, party))
             totals = yield from pipeline.run(scale, divisor, party)
             for leaf in bundle.leaves if name is not None else ():
-                self._keys.commit(name, leaf, is_averaged=how == "mean")
+                self._keys.commit(name, leaf, is_averaged=op == "mean")
             with working_on(totals):
                 return bundle.deliver(totals)
 

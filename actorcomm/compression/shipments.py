@@ -45,11 +45,12 @@ class Shipper(NamedTuple):
         edges = [*itertools.accumulate((each.values.size for each in transfers), initial=0)]
         spans = [slice(*ends) for ends in itertools.pairwise(edges)]
         if len(transfers) > 1:
-            flat = self._room(edges[-1] * flat.itemsize, gpu).view(flat.dtype)
+            room = self._room(edges[-1] * flat.itemsize, gpu)
+            flat = sides.view(room, 0, (edges[-1],), flat.dtype)
             for span, each in zip(spans, transfers, strict=True):
                 sides.copy(flat[span], each.values)
         summand = Summand(
-            reduction_of("sum", flat.dtype, flat.shape, self.algorithm), flat, None, None
+            reduction_of(transfers[0].op, flat.dtype, flat.shape, self.algorithm), flat, None, None
         )
 
         def travel(party: Party) -> Steps:
@@ -111,7 +112,7 @@ class Shipper(NamedTuple):
 
 
 def kind_of(transfer: Transfer) -> object:
-    return transfer.values.dtype if isinstance(transfer, Sum) else type(transfer)
+    return (transfer.values.dtype, transfer.op) if isinstance(transfer, Sum) else type(transfer)
 
 
 def on_side(answer: Any, gpu: bool) -> Any:

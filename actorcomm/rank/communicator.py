@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -53,8 +52,9 @@ class Communicator:
         self._channel, self._custody = group
         self._rank = tree.engine.standing.member.rank
         keys = tree.holdings.keys_of(self._channel.group)
-        ask = partial(tree.ask, "compressor")
-        self._compressed = CompressedReducer(ask, keys, tree.holdings.ledger)
+        self._compressed = CompressedReducer(
+            lambda work: tree.ask("compressor", work), keys, tree.holdings.ledger
+        )
         self._stateful_syncs = 0
         self._model_numbers = itertools.count(1)
         self._closed: str | None = None

@@ -47,7 +47,6 @@ def cost(kind: Kind, algorithm: str, root: int | None, network: Network) -> Cost
 
 
 @lru_cache(16)
-@lru_cache(16)
 def meeting_s(network: Network) -> float:
     """The latencies along the longest path through a greeting, or a closing."""
     nodes, size = network.nodes, len(network.nodes)

@@ -49,6 +49,14 @@ def test_it_goes_on_over_the_survivors_and_with_nothing_at_all():
     np.testing.assert_equal(results, dict.fromkeys([1, 2, 3], expected([1, 2, 3])))
 
 
+def test_16_bit_rows_are_rounded_once():
+    def job(comm):
+        rows = np.float16([[2048, 40000], [1, 40000]] if comm.rank else [[-2048, 0], [0, 0]])
+        return comm.all_reduce_sparse(np.zeros(2, int), rows, "mean").wait()[1].tolist()
+
+    assert simulate(job, 2).values[0] == [[0.5, 40000]]
+
+
 def test_an_embeddings_gradient_comes_back_as_tensors():
     import torch
 

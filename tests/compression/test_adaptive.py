@@ -8,13 +8,14 @@ DENSE_BYTES = 4 * SIZE * 2 * (RANKS - 1) / RANKS
 KINDS = {
     "noise": lambda rng: rng.normal(size=SIZE),
     "spikes": lambda rng: rng.normal(size=SIZE) * np.where(rng.random(SIZE) < 0.005, 1000, 1),
+    "few rows": lambda rng: rng.normal(size=SIZE) * (rng.random(SIZE // 400) < 0.01).repeat(400),
 }
 
 
-def outcome(codec, kinds, bytes_per_s=1e6, scale=1):
+def outcome(codec, kinds, bytes_per_s=1e6, scale=1, dtype=np.float32):
     """The ratio on the wire, and the result's relative error."""
     rngs = map(np.random.default_rng, range(RANKS))
-    given = np.float32([KINDS[kind](rng) * scale for kind, rng in zip(kinds, rngs, strict=True)])
+    given = dtype([KINDS[kind](rng) * scale for kind, rng in zip(kinds, rngs, strict=True)])
 
     def job(comm):
         call = comm.all_reduce(given[comm.rank], codec=codec, algorithm="ring")
@@ -48,6 +49,17 @@ def test_it_meets_an_error_with_few_bytes_even_if_the_ranks_data_differ(kinds, e
     ratio, got = outcome(f"adaptive:error={error}", kinds)
     assert got <= 1.1 * error
     assert ratio > {0.004: 1.9, 0.05: 4.4, 0.3: 7}[error]
+
+
+def test_no_rare_row_escapes_the_estimate():
+    ratio, got = outcome("adaptive:error=0.01", ["few rows"] * RANKS)
+    assert got <= 0.01
+    assert ratio > 5
+
+
+def test_a_ratio_is_of_the_tensors_own_type():
+    ratio, _ = outcome("adaptive:ratio=3", ["noise"] * RANKS, dtype=np.float16)
+    assert 3 <= ratio / 2 <= 4
 
 
 def test_the_loss_scale_changes_no_choice():

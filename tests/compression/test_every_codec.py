@@ -200,6 +200,36 @@ def test_a_sum_that_overflows_its_type_leaves_no_residual(codec):
     assert len(run(job, 2)) == 2
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_residuals_that_overflow_by_themselves_do_not_do_so_for_ever(dtype):
+    def job(comm):
+        x = (np.finfo(dtype).max * np.array([0, 0, 0.8])).astype(dtype)
+        x[comm.rank] = 0.9 * np.finfo(dtype).max
+        calls = [comm.all_reduce(each, codec="topk:k=1", key=0) for each in (x, x * 0, x * 0)]
+        return [np.isfinite(call.wait()).all() for call in calls]
+
+    assert run(job, 2)[0] == [True, False, True]
+
+
+def test_a_weighted_mean_owes_in_the_units_of_a_plain_one():
+    def job(comm):
+        x, options = np.array([4.0, 1]), {"codec": "topk:k=1", "key": 0}
+        comm.all_reduce(x, "mean", **options).wait()
+        return comm.all_reduce(x * 0, "mean", weight=1 + comm.rank, **options).wait()
+
+    assert the_same(run(job, 4)).tolist() == [0, 1]
+
+
+def test_a_16_bit_tensor_that_goes_whole_takes_16_bits():
+    def job(comm):
+        x = np.arange(60_000, 55_000, -1).astype(np.float16)
+        (call := comm.all_reduce(x, "mean", codec="powersgd", key=0)).wait()
+        assert np.array_equal(call.wait(), x)
+        return call.bytes_sent
+
+    assert the_same(run(job, 2)) == 10_000
+
+
 @each_codec
 def test_zero_constant_empty_and_single_tensors_of_every_float(codec):
     def job(comm):
