@@ -22,7 +22,12 @@ RANKS, CALLS_PER_TURN = 2, 5
 SMALLEST_BYTES = 4096
 SURVEYED = (
     *("fp16", "bf16", "quantize:bits=8", "quantize:bits=4", "quantize:bits=4,stochastic=true"),
-    *("onebit", "topk:fraction=0.01", "randomk:fraction=0.01", "threshold:value=2.5"),
+    *(
+        "onebit",
+        "topk:fraction=0.01",
+        "randomk:fraction=0.01",
+        "threshold:value=2.5,feedback=false",
+    ),
     "powersgd:rank=2",
 )
 
