@@ -81,7 +81,7 @@ def draw(curves, title, path):
 @app.command()
 def fashion(
     codec: Annotated[list[str] | None, typer.Option(help="Any number; all by default.")] = None,
-    steps: Annotated[int, typer.Option(min=1, max=100_000, help="An epoch has 234.")] = 1170,
+    steps: Annotated[int, typer.Option(min=1, max=100_000, help="An epoch has 234.")] = 702,
     rate: Annotated[float, typer.Option(min=1, help="Of each link, in Mbit/s.")] = 100,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     data: Annotated[Path, typer.Option()] = Path("/usr/share/datasets/fashion-mnist"),

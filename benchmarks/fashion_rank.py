@@ -14,7 +14,7 @@ import numpy as np
 import actorcomm as ac
 from actorcomm.cli.bench.crew import Line
 
-WIDTHS = (784, 256, 128, 10)
+WIDTHS = (784, 512, 256, 10)
 GLOBAL_BATCH, PEAK_RATE, MOMENTUM, RAMP_STEPS = 256, 0.2, 0.5, 30
 STEPS_PER_POINT = 10
 

@@ -11,8 +11,11 @@ from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import BYTE, Array, DType, native
 
 
+_OF_THE_HOST = (np.ndarray, np.generic)
+
+
 def on_gpu(array: Any) -> bool:
-    return not isinstance(array, np.ndarray | np.generic)
+    return not isinstance(array, _OF_THE_HOST)
 
 
 def empty(shape: tuple[int, ...], dtype: DType, gpu: bool) -> Array:

@@ -53,14 +53,18 @@ class Pipeline(NamedTuple):
         attempt = Attempt(*arguments)
         if not attempt.buckets:
             yield exchanges.fixed(party, self.signature, exchanges.nothing_but(None))
-        yield from self._send(attempt.buckets, party)
-        return self._post(self._commit, attempt)()
+        last_round = yield from self._send(attempt.buckets, party)
+        return self._post(self._commit, attempt, last_round)()
 
     def _send(self, buckets: Sequence[Bucket], party: Party) -> Steps:
-        """The order of the exchanges does not depend on who is quick, so all have the same."""
+        """The order of the exchanges does not depend on who is quick, so all have the same.
+
+        Returns the work that is left after the last one, which goes in one message with the commit.
+        """
         waiting = deque(buckets)
         active: deque[tuple[Bucket, Answer]] = deque()
         ending: list[Answer] = []
+        last_round: Callable[[], object] | None = None
 
         def start_another() -> None:
             if waiting:
@@ -74,15 +78,20 @@ class Pipeline(NamedTuple):
             arrived = []
             for shipment in shipments:
                 arrived.append((yield from shipment.travel(party)))
-            if is_last:
+            if is_last and not (active or waiting):
+                last_round = partial(bucket.advance, arrived)
+            elif is_last:
                 start_another()
                 ending.append(self._post(bucket.advance, arrived))
             else:
                 active.append((bucket, self._post(bucket.advance, arrived)))
         for answer in ending:
             answer()
+        return last_round
 
-    def _commit(self, attempt: Attempt) -> list[Array]:
+    def _commit(self, attempt: Attempt, last_round: Callable[[], object] | None) -> list[Array]:
+        if last_round is not None:
+            last_round()
         results, stats = attempt.commit()
         self.ledger.add(str(self.codec), stats)
         return results

@@ -1,7 +1,7 @@
 """What each codec has done on this rank."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
 
 MAX_CODECS = 256  # Past this, the one that was used longest ago is forgotten.
 
@@ -28,7 +28,7 @@ class CodecStats:
         return math.sqrt(self.squared_error / self.squared_norm) if is_known else None
 
     def __add__(self, other: "CodecStats") -> "CodecStats":
-        return CodecStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return CodecStats(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
 
 class Ledger:
