@@ -10,7 +10,6 @@ import numpy as np
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import BYTE, Array, DType, native
 
-
 _OF_THE_HOST = (np.ndarray, np.generic)
 
 
