@@ -43,8 +43,14 @@ def dequantize(
 ) -> None: ...
 def narrow(halves: object, values: object, is_bfloat16: bool, /) -> None: ...
 def widen(out: object, halves: object, is_bfloat16: bool, sign: int, /) -> None: ...
-def outer(out: object, left: object, right: object, rank: int, sign: int, /) -> None:
-    """`left.T @ right` of two matrices with `rank` rows, added up in the order of those."""
+def project(out: object, basis: object, matrix: object, rank: int, on_rows: bool, /) -> None:
+    """`basis @ matrix.T` if `on_rows`, or else `basis @ matrix`. The basis has `rank` rows."""
+
+def outer(out: object, left: object, right: object, rank: int, sign: int, /) -> float:
+    """`left.T @ right` of two matrices with `rank` rows, added up in the order of those.
+
+    Returns the energy of `out`.
+    """
 
 def sum_runs(out: object, rows: object, order: object, starts: object, width: int, /) -> None:
     """Row i of `out` is the sum of `rows[order[starts[i] : starts[i + 1]]]`, in that order."""

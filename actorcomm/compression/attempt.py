@@ -137,7 +137,7 @@ class Attempt:
         piece.is_finite = is_finite(piece.owed, piece.energy)
         yield from reduce_dense(piece) if calls < self._codec.warmup else self._codec._reduce(piece)
         with piece.decoding():
-            self._totals_are_finite &= is_finite(piece.total)
-        error = energy(piece.owed)
+            self._totals_are_finite &= is_finite(piece.total, piece.total_energy)
+        error = energy(piece.owed) if piece.error is None else piece.error
         self._residuals_are_finite &= is_finite(piece.owed, error)
         self._norm, self._error = self._norm + piece.energy, self._error + error

@@ -78,6 +78,9 @@ class Piece:
     start: Array | None  # the warm start, on the host; a codec may replace it
     energy: float = 0.0  # the sum of the squares of `owed`, as it was at first
     is_finite: bool = True  # whether it was
+    # The same of `owed` and `total` in the end, if the codec has come by them.
+    error: float | None = None
+    total_energy: float | None = None
     decode_s: float = 0.0
 
     @property

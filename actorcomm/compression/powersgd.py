@@ -43,19 +43,20 @@ class PowerSGD(Builtin):
         if self.rank * (rows + columns) >= rows * columns:
             return (yield from reduce_dense(piece))
         matrix, start = piece.owed.reshape(rows, columns), self._start(piece, columns)
-        own_left = sides.convert(start, dtype, piece.on_gpu) @ matrix.T
+        own_left = project(sides.convert(start, dtype, piece.on_gpu), matrix, on_rows=True)
         if not piece.is_finite:
             own_left.fill(np.nan)
         lefts = yield Sum(own_left.reshape(-1), is_last=False)
 
         left = sides.convert(orthonormal(lefts, self.rank, dtype), gpu=piece.on_gpu)
-        own_right = left @ matrix
+        own_right = project(left, matrix, on_rows=False)
         # Less this rank's own part, and not the sum. That would grow, and its loss would hurt.
-        outer(piece.owed, left, own_right, -1)
+        piece.error = outer(piece.owed, left, own_right, -1)
         rights = yield Sum(own_right.reshape(-1))
 
         with piece.decoding():
-            outer(piece.total, left, piece.average(rights).reshape(self.rank, columns), 0)
+            right = piece.average(rights).reshape(self.rank, columns)
+            piece.total_energy = outer(piece.total, left, right, 0)
         piece.start = orthonormal(rights, self.rank, dtype)
 
     def _start(self, piece: Piece, columns: int) -> Array:
@@ -76,10 +77,22 @@ def orthonormal(flat: Array, count: int, dtype: DType) -> Array:
     return vectors.astype(dtype, copy=False)
 
 
-def outer(out: Array, left: Array, right: Array, sign: int) -> None:
+def project(basis: Array, matrix: Array, *, on_rows: bool) -> Array:
+    """The dot products of each vector with the matrix's rows, or with its columns."""
+    other = matrix.T if on_rows else matrix
+    if sides.on_gpu(matrix):
+        products: Array = basis @ other
+    else:
+        products = np.empty((len(basis), other.shape[1]), matrix.dtype)
+        _native.project(products, basis, matrix, len(basis), on_rows)
+    return products
+
+
+def outer(out: Array, left: Array, right: Array, sign: int) -> float | None:
+    """Returns the energy of `out`, where that costs no pass of its own."""
     (rank, rows), columns = left.shape, right.shape[1]
     left, right = sides.convert(left), sides.convert(right)
-    if sides.on_gpu(out):
-        _OUTER.launch(out.dtype.name, out.size, out, left, right, rank, rows, columns, sign)
-    else:
-        _native.outer(out, left, right, rank, sign)
+    if not sides.on_gpu(out):
+        return _native.outer(out, left, right, rank, sign)
+    _OUTER.launch(out.dtype.name, out.size, out, left, right, rank, rows, columns, sign)
+    return None

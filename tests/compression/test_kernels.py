@@ -8,7 +8,7 @@ from actorcomm.arrays import _native
 from actorcomm.compression import BF16, FP16, OneBit, Quantize
 from actorcomm.compression.noise import noise
 from actorcomm.compression.norms import is_finite, owe
-from actorcomm.compression.powersgd import orthonormal, outer
+from actorcomm.compression.powersgd import orthonormal, outer, project
 from actorcomm.compression.randomk import draw_places
 from tests.arrays.awkward import assert_same_bits, awkward
 from tests.compression import references
@@ -115,8 +115,19 @@ def test_the_outer_product_adds_in_a_fixed_order(real):
     left, right = varied(3 * 5, real).reshape(3, 5), varied(3 * 301, real).reshape(3, 301)
     product = sum(np.outer(p, q) for p, q in zip(left, right, strict=True)).ravel()
     for sign in (0, 1, -1):
-        outer(out := varied(5 * 301, real), left, right, sign)
+        energy = outer(out := varied(5 * 301, real), left, right, sign)
         assert np.array_equal(out, varied(5 * 301, real) + sign * product if sign else product)
+        assert energy == pytest.approx(np.square(out, dtype=float).sum(), rel=1e-12)
+
+
+@each_real
+@pytest.mark.parametrize(("rank", "rows", "columns"), [(1, 1, 1), (2, 301, 9), (5, 7, 1000)])
+def test_projections_are_matrix_products(real, rank, rows, columns):
+    rng = np.random.default_rng(0)  # Small whole numbers add up exactly, in any order.
+    matrix = rng.integers(-9, 10, (rows, columns)).astype(real)
+    left, right = (rng.integers(-9, 10, (rank, size)).astype(real) for size in matrix.shape)
+    assert np.array_equal(project(right, matrix, on_rows=True), right @ matrix.T)
+    assert np.array_equal(project(left, matrix, on_rows=False), left @ matrix)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-300, 1e300])
@@ -152,6 +163,7 @@ def test_arrays_that_do_not_fit_are_refused():
         (_native.dequantize, floats, bytes_, floats[:1], 8, 8, 0),
         (_native.narrow, bytes_, floats, False),
         (_native.widen, floats, bytes_.view("H"), False, 0),
+        (_native.project, floats[:4], floats[:5], floats, 1, True),
         (_native.outer, floats, floats[:4], floats[:5], 1, 0),
         (_native.sum_runs, floats[:1], floats, longs + 16, np.int64([0, 1]), 1),
         (_native.sum_runs, floats[:1], floats, longs, np.int64([0, 17]), 1),

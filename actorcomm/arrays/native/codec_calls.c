@@ -144,18 +144,39 @@ static PyObject *widen(PyObject *module, PyObject *args) {
     return end_with_none(&a);
 }
 
+static int are_factors(const Py_buffer *matrix, const Py_buffer *left, const Py_buffer *right,
+                       Py_ssize_t rank, size_t *rows, size_t *columns) {
+    if (rank <= 0) return 0;
+    *rows = size_of(left) / rank, *columns = size_of(right) / rank;
+    return size_of(matrix) == *rows * *columns && is_like(left, matrix, rank * *rows) &&
+           is_like(right, matrix, rank * *columns);
+}
+
+static PyObject *project(PyObject *module, PyObject *args) {
+    Arrays a = {0};
+    Py_buffer *matrix = a.at, *out = a.at + 1, *basis = a.at + 2;
+    Py_ssize_t rank;
+    int on_rows;
+    if (!PyArg_ParseTuple(args, "w*y*y*np:project", out, basis, matrix, &rank, &on_rows))
+        return NULL;
+    size_t rows, columns;
+    Py_buffer *left = on_rows ? out : basis, *right = on_rows ? basis : out;
+    const Codecs *codecs = begin(&a, are_factors(matrix, left, right, rank, &rows, &columns));
+    if (codecs) codecs->project(out->buf, basis->buf, matrix->buf, rank, rows, columns, on_rows);
+    return end_with_none(&a);
+}
+
 static PyObject *outer(PyObject *module, PyObject *args) {
     Arrays a = {0};
     Py_buffer *out = a.at, *left = a.at + 1, *right = a.at + 2;
     Py_ssize_t rank;
     int sign;
     if (!PyArg_ParseTuple(args, "w*y*y*ni:outer", out, left, right, &rank, &sign)) return NULL;
-    size_t rows = rank > 0 ? size_of(left) / rank : 0, columns = rank > 0 ? size_of(right) / rank : 0;
-    int fits = rank > 0 && size_of(out) == rows * columns && is_like(left, out, rank * rows) &&
-               is_like(right, out, rank * columns);
-    const Codecs *codecs = begin(&a, fits);
-    if (codecs) codecs->outer(out->buf, left->buf, right->buf, rank, rows, columns, sign);
-    return end_with_none(&a);
+    size_t rows, columns;
+    double energy = 0;
+    const Codecs *codecs = begin(&a, are_factors(out, left, right, rank, &rows, &columns));
+    if (codecs) energy = codecs->outer(out->buf, left->buf, right->buf, rank, rows, columns, sign);
+    return end(&a) ? PyFloat_FromDouble(energy) : NULL;
 }
 
 static int are_within(const Py_buffer *places, size_t limit) {
@@ -198,6 +219,7 @@ PyMethodDef codec_calls[] = {
     {"dequantize", dequantize, METH_VARARGS, NULL},
     {"narrow", narrow, METH_VARARGS, NULL},
     {"widen", widen, METH_VARARGS, NULL},
+    {"project", project, METH_VARARGS, NULL},
     {"outer", outer, METH_VARARGS, NULL},
     {"sum_runs", sum_runs, METH_VARARGS, NULL},
     {"orthonormalise", orthonormalise_rows, METH_VARARGS, NULL},

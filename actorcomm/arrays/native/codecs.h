@@ -20,8 +20,10 @@ typedef struct {
                        size_t block, int bits, int sign);
     void (*narrow)(uint16_t *halves, const void *values, size_t size, int is_brain);
     void (*widen)(void *out, const uint16_t *halves, size_t size, int is_brain, int sign);
-    void (*outer)(void *out, const void *left, const void *right, size_t rank, size_t rows,
-                  size_t columns, int sign);
+    void (*project)(void *out, const void *basis, const void *matrix, size_t rank, size_t rows,
+                    size_t columns, int on_rows);
+    double (*outer)(void *out, const void *left, const void *right, size_t rank, size_t rows,
+                    size_t columns, int sign);
     void (*sum_runs)(void *out, const void *rows, const int64_t *order, const int64_t *starts,
                      size_t runs, size_t width);
 } Codecs;

@@ -24,10 +24,19 @@ INLINE REAL NAMED(top)(const REAL *values, size_t size) {
     return NAMED(from_raw)(top);
 }
 
+/* The processor's own prefetching stops at the end of each page. */
+INLINE void NAMED(look_ahead)(const REAL *stretch) {
+    for (size_t line = 0; line < STRETCH; line += 64 / sizeof(REAL))
+        __builtin_prefetch(stretch + 4 * STRETCH + line);
+}
+
 VECTORISED static double NAMED(energy)(const void *values, size_t size) {
-    const REAL *x = values;
     double lanes[LANES] = {0};
-    ADD_UP(lanes, size, (double)x[i] * x[i]);
+    for (size_t at = 0; at < size; at += STRETCH) {
+        const REAL *x = (const REAL *)values + at;
+        NAMED(look_ahead)(x);
+        ADD_UP(lanes, least(STRETCH, size - at), (double)x[i] * x[i]);
+    }
     return total_of(lanes);
 }
 
@@ -39,9 +48,12 @@ VECTORISED static double NAMED(owe)(void *out, const void *values, double scale,
         size_t count = least(STRETCH, size - at);
         REAL *owed = (REAL *)out + at;
         const REAL *x = (const REAL *)values + at;
-        if (residual)
+        NAMED(look_ahead)(x);
+        NAMED(look_ahead)(owed);
+        if (residual) {
+            NAMED(look_ahead)((const REAL *)residual + at);
             PUT(owed, count, 0, x[i] * factor + ((const REAL *)residual)[at + i]);
-        else
+        } else
             PUT(owed, count, 0, x[i] * factor);
         ADD_UP(lanes, count, (double)owed[i] * owed[i]);
     }
@@ -119,9 +131,7 @@ VECTORISED static void NAMED(quantize)(uint8_t *codes, void *scales, const void 
         for (size_t at = start; at < end; at += STRETCH) {
             size_t count = least(STRETCH, end - at);
             uint8_t loose[STRETCH + 8], packed[STRETCH + 8];
-            /* While this stretch is rounded, which needs no memory, the next one arrives. */
-            for (size_t line = 0; line < STRETCH; line += 64 / sizeof(REAL))
-                __builtin_prefetch(x + at + 2 * STRETCH + line);
+            NAMED(look_ahead)(x + at);
             uint8_t *target = bits == 8 ? codes + at : loose;
             NAMED(codes_of)(target, x + at, count, scale, bits, seed, (uint32_t)at);
             if (bits == 8) continue;
@@ -171,9 +181,29 @@ VECTORISED static void NAMED(widen)(void *out, const uint16_t *halves, size_t si
         PUT((REAL *)out, size, sign, from_float16(halves[i]));
 }
 
-VECTORISED static void NAMED(outer)(void *out, const void *left, const void *right, size_t rank,
-                                    size_t rows, size_t columns, int sign) {
+/* One pass over the matrix. A BLAS would first copy it, which at a low rank is most of the work. */
+VECTORISED static void NAMED(project)(void *out, const void *basis, const void *matrix, size_t rank,
+                                      size_t rows, size_t columns, int on_rows) {
+    if (!on_rows) memset(out, 0, rank * columns * sizeof(REAL));
+    for (size_t row = 0; row < rows; row++)
+        for (size_t k = 0; k < rank; k++) {
+            const REAL *x = (const REAL *)matrix + row * columns, *vectors = basis;
+            if (on_rows) {
+                REAL lanes[LANES] = {0}, total = 0;
+                ADD_UP(lanes, columns, x[i] * vectors[k * columns + i]);
+                for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+                ((REAL *)out)[k * rows + row] = total;
+            } else {
+                REAL factor = vectors[k * rows + row];
+                PUT((REAL *)out + k * columns, columns, 1, factor * x[i]);
+            }
+        }
+}
+
+VECTORISED static double NAMED(outer)(void *out, const void *left, const void *right, size_t rank,
+                                      size_t rows, size_t columns, int sign) {
     const REAL *p = left;
+    double lanes[LANES] = {0};
     for (size_t row = 0; row < rows; row++)
         for (size_t at = 0; at < columns; at += STRETCH) {
             size_t count = least(STRETCH, columns - at);
@@ -182,8 +212,12 @@ VECTORISED static void NAMED(outer)(void *out, const void *left, const void *rig
                 const REAL *q = (const REAL *)right + k * columns + at, factor = p[k * rows + row];
                 PUT(sums, count, k > 0, factor * q[i]);
             }
-            PUT((REAL *)out + row * columns + at, count, sign, sums[i]);
+            REAL *target = (REAL *)out + row * columns + at;
+            NAMED(look_ahead)(target);
+            PUT(target, count, sign, sums[i]);
+            ADD_UP(lanes, count, (double)target[i] * target[i]);
         }
+    return total_of(lanes);
 }
 
 VECTORISED static void NAMED(sum_runs)(void *out, const void *rows, const int64_t *order,
@@ -196,8 +230,8 @@ VECTORISED static void NAMED(sum_runs)(void *out, const void *rows, const int64_
 }
 
 const Codecs NAMED(codecs) = {
-    NAMED(owe),        NAMED(energy), NAMED(between), NAMED(add_at), NAMED(quantize),
-    NAMED(dequantize), NAMED(narrow), NAMED(widen),   NAMED(outer),  NAMED(sum_runs),
+    NAMED(owe),    NAMED(energy), NAMED(between), NAMED(add_at), NAMED(quantize), NAMED(dequantize),
+    NAMED(narrow), NAMED(widen),  NAMED(project), NAMED(outer),  NAMED(sum_runs),
 };
 
 #undef REAL
