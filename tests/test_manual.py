@@ -29,7 +29,8 @@ def test_example(jobs, doubled, tmp_path, name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+        linked = (page.parent / target).read_text(errors="replace")  # It may be a picture.
+        headings = re.findall(r"^#+ (.*)", linked, re.M)
         assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
 
 
