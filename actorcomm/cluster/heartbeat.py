@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from actorcomm.actors import Actor, call_until_answered
 from actorcomm.cluster.uplink import Uplink
+from actorcomm.errors import ActorDied
 from actorcomm.protocol.messages import Arrived, Group, Severed, Stalled
 from actorcomm.protocol.stalls import NO_EXCHANGE
 
@@ -88,7 +89,12 @@ class Heartbeat(Actor[object]):
         communicator, news = self.lookup("communicator"), self._uplink.news
         while True:
             while news:
-                await call_until_answered(communicator, news[0])
+                try:
+                    await call_until_answered(communicator, news[0])
+                except ActorDied as died:
+                    if isinstance(died.reason, BaseException):
+                        raise
+                    return  # The tree is stopping, or it would have been restarted.
                 news.popleft()
             self._uplink.news_arrived.clear()
             await self._uplink.news_arrived.wait()

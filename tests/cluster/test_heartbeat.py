@@ -1,4 +1,9 @@
-from actorcomm.cluster.heartbeat import StallClock, Wait
+import asyncio
+from collections import deque
+from types import SimpleNamespace
+
+import actorcomm as ac
+from actorcomm.cluster.heartbeat import Heartbeat, StallClock, Wait
 from actorcomm.protocol.messages import JOB, Arrived, Group, Stalled
 from actorcomm.protocol.stalls import NO_EXCHANGE
 
@@ -43,3 +48,20 @@ def test_waits_in_different_groups_have_their_own_clocks():
     notices(clock, FOR_RANK_2, 3)
     reports = [report for _ in range(5) for report in clock.tick([other, FOR_RANK_2])]
     assert [(type(r), r.group) for r in reports] == [(Arrived, other.group), (Stalled, JOB)]
+
+
+async def test_a_kill_just_before_the_tree_stops_is_no_fault_of_the_heartbeats(caplog):
+    has_news = asyncio.Event()
+
+    class Busy(ac.Actor):
+        async def handle(self, message):
+            has_news.set()
+            await asyncio.Event().wait()
+
+    uplink = SimpleNamespace(news=deque(["news"]), news_arrived=asyncio.Event())
+    watched = {"uplink": uplink, "clock": StallClock(100), "observe": list}
+    heartbeat = ac.Child("heartbeat", Heartbeat, kwargs=watched)
+    async with ac.Supervisor([ac.Child("communicator", Busy), heartbeat]) as tree:
+        await has_news.wait()
+        tree["communicator"].kill()
+    assert "heartbeat" not in caplog.text
