@@ -1,8 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import actorcomm as ac
+from actorcomm.cli.bench.codecs.cases import Bucket, group_for_the_hook
 from actorcomm.testing import simulate
 
 STEPS = 5
@@ -22,12 +25,8 @@ def results(ranks, gradient, codec="powersgd:rank=2", steps=STEPS):
 
 def beside_torchs_hook(comm):
     import torch
-    import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hook
 
-    from actorcomm.cli.bench.codecs.cases import Bucket
-
-    dist.init_process_group("gloo", store=dist.FileStore("store"), rank=comm.rank, world_size=2)
     state = hook.PowerSGDState(None, 2, start_powerSGD_iter=2, min_compression_rate=1)
     state.iter = 2
     hook.powerSGD_hook(state, Bucket(torch.from_numpy(noise(9)))).wait()
@@ -41,11 +40,15 @@ def beside_torchs_hook(comm):
         ours = comm.all_reduce(x, "mean", codec="powersgd:rank=2", key="m").wait()
         hook.powerSGD_hook(state, Bucket(torch.from_numpy(x))).wait()
         assert_allclose(ours, x, atol=1e-9)
-    dist.destroy_process_group()
+
+
+def with_gloo(comm):
+    with group_for_the_hook(comm, os.path.abspath("store")):
+        beside_torchs_hook(comm)
 
 
 def test_it_equals_torchs_hook_from_the_same_start(jobs):
-    assert len(jobs.run(beside_torchs_hook, 2, environment={"GLOO_SOCKET_IFNAME": "lo"})) == 2
+    assert len(jobs.run(with_gloo, 2)) == 2
 
 
 def test_several_ranks_equal_one_with_their_mean():

@@ -1,7 +1,11 @@
 """The work of each case, for us and for its rival. All of it is on one float32 matrix."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ from actorcomm.compression import Quantize, TopK
 from actorcomm.rank.communicator import Communicator
 
 FRACTION, RANK, BITS = 0.01, 2, 8
+LONGEST_RELEASE_S = 30
 
 
 class Turn(NamedTuple):
@@ -70,6 +75,22 @@ def power_sgd(comm: Communicator, x: Array, is_ours: bool) -> Turn:
     state = hook.PowerSGDState(None, RANK, start_powerSGD_iter=2)
     state.iter, bucket = state.start_powerSGD_iter, Bucket(torch.from_numpy(own))
     return Turn(lambda: hook.powerSGD_hook(state, bucket).wait(), is_right)
+
+
+@contextlib.contextmanager
+def group_for_the_hook(comm: Communicator, store: str) -> Iterator[None]:
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=comm.rank, world_size=comm.size)
+    holders = sys.getrefcount(dist.group.WORLD)
+    yield
+    # The hook's callbacks hold the group, and one of its own threads drops them, late. If that
+    # were the last reference, the thread would join itself, which aborts the process.
+    deadline = time.monotonic() + LONGEST_RELEASE_S
+    while sys.getrefcount(dist.group.WORLD) > holders and time.monotonic() < deadline:
+        time.sleep(0.001)
+    dist.destroy_process_group()
 
 
 class Bucket(NamedTuple):

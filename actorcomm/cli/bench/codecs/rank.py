@@ -1,6 +1,6 @@
 """One rank of the benchmark. It runs both our side and the rival's."""
 
-import os
+import contextlib
 import sys
 import time
 from dataclasses import asdict
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.cli.bench.codecs.cases import CASES, matrix
+from actorcomm.cli.bench.codecs.cases import CASES, group_for_the_hook, matrix
 from actorcomm.cli.bench.crew import Line
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.connect import connect
@@ -55,22 +55,16 @@ def survey(comm: Communicator, x: Array, codec: str, times: int) -> dict[str, An
 
 
 def main(nbytes: str, with_torch: str, address: str) -> None:
-    with connect(transport="tcp") as comm:
+    with connect(transport="tcp") as comm, contextlib.ExitStack() as stack:
         if with_torch == "True":
             import torch
 
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             torch.set_num_threads(1)
-            store = f"file://{address}.gloo"
-            torch.distributed.init_process_group(
-                "gloo", store, rank=comm.rank, world_size=comm.size
-            )
+            stack.enter_context(group_for_the_hook(comm, f"{address}.gloo"))
         x, line = matrix(int(nbytes), comm.rank), Line.to_benchmark(address)
         for order in line:
             line.send(**(survey if "codec" in order else take_turn)(comm, x, **order))
         line.close()
-        if with_torch == "True":
-            torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
