@@ -70,6 +70,8 @@ $(GPU_VENV)/.gpu: $(BUILD_INPUTS)
 		psutil pytest pytest-asyncio pytest-timeout
 	@touch $@
 
+# pip would compile on one core, and the packages' own tests too. It ignores files that fail.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	@$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
 	@touch $@ $(VENV)/.examples

@@ -3,67 +3,87 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from actorcomm import compression, optim
-from actorcomm.actors import (
-    Actor,
-    Child,
-    DeadLetter,
-    Down,
-    Exit,
-    Monitor,
-    NodeDown,
-    NodeUp,
-    Pool,
-    Reason,
-    Ref,
-    Reply,
-    Status,
-    Supervisor,
-    Timer,
-    run,
-)
-from actorcomm.cluster.registry import message
-from actorcomm.comm.operation import Operation
-from actorcomm.comm.plan import Call, Plan
-from actorcomm.errors import (
-    ActorcommError,
-    ActorDied,
-    CallCycle,
-    CallTimeout,
-    CheckpointError,
-    Disconnected,
-    Drained,
-    Evicted,
-    Ignore,
-    InvalidArgument,
-    MailboxFull,
-    MembershipChanged,
-    Mismatch,
-    NoQuorum,
-    Refuse,
-    RemoteError,
-    StartFailed,
-    StateLost,
-    SupervisorGaveUp,
-    Unavailable,
-)
-from actorcomm.rank.communicator import Communicator
-from actorcomm.rank.connect import connect
-from actorcomm.storage import has_checkpoint
-from actorcomm.training.step import Step
-from actorcomm.training.trainer import ArrayTrainer
+from actorcomm import errors
 
 if TYPE_CHECKING:
+    from actorcomm import compression, optim
     from actorcomm import testing as testing
+    from actorcomm.actors import (
+        Actor,
+        Child,
+        DeadLetter,
+        Down,
+        Exit,
+        Monitor,
+        NodeDown,
+        NodeUp,
+        Pool,
+        Reason,
+        Ref,
+        Reply,
+        Status,
+        Supervisor,
+        Timer,
+        run,
+    )
     from actorcomm.cluster.attachment import attach
+    from actorcomm.cluster.registry import message
+    from actorcomm.comm.operation import Operation
+    from actorcomm.comm.plan import Call, Plan
+    from actorcomm.errors import (
+        ActorcommError,
+        ActorDied,
+        CallCycle,
+        CallTimeout,
+        CheckpointError,
+        Disconnected,
+        Drained,
+        Evicted,
+        Ignore,
+        InvalidArgument,
+        MailboxFull,
+        MembershipChanged,
+        Mismatch,
+        NoQuorum,
+        Refuse,
+        RemoteError,
+        StartFailed,
+        StateLost,
+        SupervisorGaveUp,
+        Unavailable,
+    )
+    from actorcomm.rank.communicator import Communicator
+    from actorcomm.rank.connect import connect
+    from actorcomm.storage import has_checkpoint
+    from actorcomm.training.step import Step
+    from actorcomm.training.trainer import ArrayTrainer
 else:
+    # Names load on first use: a node needs no arrays, and every job waits for its node to start.
+    _PACKAGES = ("compression", "optim", "testing")
+    _HOMES = {
+        "ArrayTrainer": "training.trainer",
+        "Call": "comm.plan",
+        "Communicator": "rank.communicator",
+        "Operation": "comm.operation",
+        "Plan": "comm.plan",
+        "Step": "training.step",
+        "attach": "cluster.attachment",
+        "connect": "rank.connect",
+        "has_checkpoint": "storage",
+        "message": "cluster.registry",
+    }
 
     def __getattr__(name: str) -> object:
-        if name == "testing":  # Only tests should pay for loading it.
-            return importlib.import_module("actorcomm.testing")
-        if name == "attach":
-            return importlib.import_module("actorcomm.cluster.attachment").attach
-        raise AttributeError(f"module 'actorcomm' has no attribute {name!r}")
+        if name in _PACKAGES:
+            return importlib.import_module(f"actorcomm.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'actorcomm' has no attribute {name!r}")
+        home = _HOMES.get(name, "errors" if hasattr(errors, name) else "actors")
+        globals()[name] = getattr(importlib.import_module(f"actorcomm.{home}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_PACKAGES})
 
 
 __all__ = [

@@ -262,7 +262,7 @@ def _remove_mpich_files(folder):
 def _run_rank(path, name, arguments, options):
     gc.disable()  # Collecting takes a quarter of the time of the imports.
     sys.modules["pytest"] = importlib.import_module("tests.light_pytest")
-    import actorcomm as ac
+    from actorcomm import connect, run
 
     spec = importlib.util.spec_from_file_location("ranks_test", path)
     module = importlib.util.module_from_spec(spec)
@@ -273,14 +273,14 @@ def _run_rank(path, name, arguments, options):
     warnings.simplefilter("error")
 
     async def run_async():
-        async with ac.connect(**options) as comm:
+        async with connect(**options) as comm:
             return await function(comm, *arguments)
 
     if inspect.iscoroutinefunction(function):
-        return ac.run(run_async())
+        return run(run_async())
     if "comm" not in inspect.signature(function).parameters:
         return function(*arguments)
-    with ac.connect(**options) as comm:
+    with connect(**options) as comm:
         return function(comm, *arguments)
 
 

@@ -1,7 +1,6 @@
 """The `actorcomm` command."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -37,6 +36,8 @@ if sys.argv[1:2] != ["run"]:  # Their imports would delay every job.
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"actorcomm {version('actorcomm')}")
         raise typer.Exit
 

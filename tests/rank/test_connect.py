@@ -232,7 +232,14 @@ def test_another_launchers_ranks_do_not_silently_train_alone(monkeypatch):
 
 
 def test_importing_loads_no_extras_and_starts_no_thread():
-    code = "import actorcomm, sys, threading; print(threading.active_count(), *sys.modules)"
+    code = "from actorcomm import *; import sys, threading"
+    code += "; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert threads == "1"
     assert not {"typer", "rich", "torch", "mpi4py", "sklearn"} & set(modules)
+
+
+@pytest.mark.parametrize("name", ac.__all__)
+def test_each_public_name_is_listed_and_is_itself(name):
+    assert name in dir(ac)
+    assert name == "Reason" or getattr(ac, name).__name__ in (name, f"actorcomm.{name}")
