@@ -1,11 +1,13 @@
 """Speaks for this node in its job: it gives the replica its clock and its connections."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable
 
 from actorcomm.cluster.etcd.arbiter import Arbiter
 from actorcomm.cluster.gate import NO_JOB, Gate
+from actorcomm.cluster.search import calling, inquire
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.trunks import Trunks
 from actorcomm.errors import Disconnected, InvalidArgument
@@ -13,7 +15,7 @@ from actorcomm.node.options import NodeOptions
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.arbitration import Offer
 from actorcomm.protocol.coordinator import Coordinator
-from actorcomm.protocol.epochs import Application, Envelope, Epoch, Handover, Seat
+from actorcomm.protocol.epochs import Application, Envelope, Epoch, Handover
 from actorcomm.protocol.events import Event, GaveUp, Joining
 from actorcomm.protocol.joining import FOUNDERS_HOST, Address, Invitation, Redirect
 from actorcomm.protocol.messages import CutOff
@@ -24,6 +26,7 @@ TICK_S = 0.05
 LONGEST_TICK_S = 0.2  # Beyond that, this node was not running, and its peers' silence says nothing.
 APPLICATION_PAUSE_S = 0.25
 APPLICATION_TIMEOUT_S = 30.0
+CALL_BACK_S = 2.0  # An applicant that has heard nothing by then says so.
 MAX_KNOWN = 8  # peers that the node asks first when it looks for the job again
 _SPONSOR = "sponsor"
 
@@ -44,7 +47,7 @@ class Delegate:
     ) -> None:
         self._options, self._gate, self._invitation = options, gate, invitation
         self._founders_host, self._peers, self._obey = founders_host, peers, obey
-        self._epoch = -1
+        self._keys, self._epoch, self._calls_back = keys, -1, 0
         self._token, self._loop = secrets.token_hex(12), asyncio.get_running_loop()
         self._replica: Replica | None = None
         self._fate: Fate = "member"
@@ -67,16 +70,36 @@ class Delegate:
         return self._replica.epoch
 
     async def join(self, sponsor: Address, address: Address, joining: Joining) -> bool:
-        """False if that node no longer leads, or is gone. Raises if the job refuses this one."""
+        """False if that node no longer leads, or is gone. Raises if it refuses this one, or cannot
+        reach it."""
         assert self._trunks is not None
-        application = Application(self._invitation.job, self._token, address, joining)
-        deadline = self._loop.time() + APPLICATION_TIMEOUT_S
-        while self._replica is None and not self._refusal and self._loop.time() < deadline:
+        unreached = (
+            f"the node at {sponsor} cannot reach this node at {self._reach(address)}; open that "
+            "port in the firewall (--ports fixes it), or name another host with --advertise"
+        )
+        job, patience = self._invitation.job, min(APPLICATION_TIMEOUT_S, self._options.join_timeout)
+        began, calls_answered, has_warned = self._loop.time(), 0, False
+        while self._replica is None and not self._refusal:
+            waited = self._loop.time() - began
+            if waited >= (APPLICATION_TIMEOUT_S if self._calls_back else patience):
+                if not self._calls_back and await self._still_leads(sponsor):
+                    raise Disconnected(unreached)
+                break
+            if waited >= CALL_BACK_S and not (self._calls_back or has_warned):
+                has_warned = True
+                self._obey(Say(f"so far, {unreached}"))
+            was_called_back, calls_answered = self._calls_back > calls_answered, self._calls_back
+            application = Application(job, self._token, address, joining, was_called_back)
             self._trunks.send(_SPONSOR, sponsor, application)
             await self._rest(APPLICATION_PAUSE_S)
         if self._replica is None and self._refusal not in ("", NO_JOB.reason):
             raise InvalidArgument(f"the node at {sponsor} refused this one: {self._refusal}")
         return self._replica is not None
+
+    async def _still_leads(self, sponsor: Address) -> bool:
+        with contextlib.suppress(Disconnected, TimeoutError), calling(self._keys, sponsor) as line:
+            return isinstance(await inquire(line), Invitation)
+        return False
 
     def submit(self, event: Event) -> None:
         if self._replica is not None:
@@ -131,7 +154,7 @@ class Delegate:
         for effect in replica.take_effects():
             if isinstance(effect, Post):
                 assert self._trunks is not None
-                self._trunks.send(effect.to.token, self._reach(effect.to), effect.envelope)
+                self._trunks.send(effect.to.token, self._reach(effect.to.address), effect.envelope)
             elif isinstance(effect, Offer):
                 assert self._arbiter is not None
                 self._arbiter.offer(effect, self._arbitrated)
@@ -139,10 +162,9 @@ class Delegate:
                 self._obey(effect)
         if self._gate is not None and self._epoch != replica.epoch.number and replica.epoch.seats:
             self._epoch, seats = replica.epoch.number, replica.epoch.seats
-            self._peers[:] = [self._reach(seat) for seat in seats if seat != replica.seat][
-                :MAX_KNOWN
-            ]
-            redirect = Redirect(self._reach(seats[0]), self._invitation.payloads)
+            others = [seat for seat in seats if seat != replica.seat]
+            self._peers[:] = [self._reach(seat.address) for seat in others[:MAX_KNOWN]]
+            redirect = Redirect(self._reach(seats[0].address), self._invitation.payloads)
             self._gate.answer = self._invitation if replica.leads else redirect
         before, self._fate = self._fate, replica.fate
         if replica.fate == "no quorum" != before:
@@ -165,8 +187,8 @@ class Delegate:
             f"more than half, or half with node {first}. A node with -n 0 adds a vote."
         )
 
-    def _reach(self, seat: Seat) -> Address:
-        host, port = seat.address
+    def _reach(self, address: Address) -> Address:
+        host, port = address
         return Address(self._founders_host if host == FOUNDERS_HOST else host, port)
 
     def _hear(self, message: Envelope | Application) -> str | None:
@@ -175,7 +197,7 @@ class Delegate:
         if isinstance(message, Application):
             if replica is None or not replica.leads or message.job != self._invitation.job:
                 return NO_JOB.reason
-            if objection := replica.admit(message.token, message.address, message.joining):
+            if objection := replica.admit(message):
                 self._obey(Say(f"turned away a node: {objection}"))
             return objection
         if message.to != self._token:  # It is for an earlier life of this node.
@@ -184,6 +206,8 @@ class Delegate:
             replica.hear(message)
         elif isinstance(message.word, Handover):
             self._replica = Replica.join(self._token, message.word)
+        else:
+            self._calls_back += 1
         return None
 
     def _arbitrated(self, offer: Offer, standing: Epoch | None) -> None:

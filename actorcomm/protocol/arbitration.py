@@ -75,7 +75,7 @@ class Arbitration(Election):
             self._has_answered, self._began_empty = False, self._is_empty
         has_news = super().stand(is_troubled, draft)
         self._is_due |= has_news
-        present = self.candidacy.promises if self.candidacy else {}
+        present = self._present if self.candidacy else set()
         was_viable, self._is_viable = self._is_viable, len(present) > 1 and self._has_answered
         has_news |= self._is_viable and not was_viable
         if self.candidacy and self.candidacy.proposal and self._has_answered and not self._offered:
@@ -84,9 +84,9 @@ class Arbitration(Election):
 
     def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
         """A smaller side needs its rivals to defer too. Those that it cannot hear must not."""
-        if candidacy.proposal is None and self._is_viable and node in candidacy.promises:
+        if candidacy.proposal is None and self._is_viable and node in self._present:
             return Prepare(candidacy.ballot, is_backed=True)
-        return candidacy.word
+        return super().word_for(node, candidacy)
 
     def take_offer(self, beats: bool) -> Offer | None:
         if self.candidacy and self.candidacy.proposal and self.is_won:

@@ -12,6 +12,7 @@ GRACE_S = 0.15  # for a word that is on its way
 # A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
 # wait again. So none stands, or is heard, for this share of a timeout after each of its words.
 DEFERENCE = 0.3
+POLL = Prepare(Ballot())  # It gets an answer, and outbids nobody.
 
 Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
 
@@ -26,6 +27,7 @@ class Election:
         self._voter, self._highest = Voter(), Ballot()
         self._tries, self._pause_s = 0, 0.0
         self._loyal_s = 0.0  # for which it still sticks to a backed candidate
+        self._present: set[int] = set()  # They have promised, and still answer.
         self._ripe_s = 0.0  # for which enough have answered, and no more
 
     @property
@@ -53,7 +55,7 @@ class Election:
         self._ripe_s += seconds
 
     def answer(self, word: Prepare | Propose) -> Promise:
-        # Nodes that send but cannot hear would outbid each other, and it, without end.
+        # Candidates that cannot hear each other would outbid each other here without end.
         if self._loyal_s and isinstance(word, Prepare) and not word.is_backed:
             return self._voter.promise
         if word.ballot > self._highest:
@@ -67,7 +69,6 @@ class Election:
         if promise.promised > self._highest:
             self._yield_to(promise.promised)
         elif self.candidacy is not None:
-            self._ripe_s *= node in self.candidacy.promises  # More may be about to follow it.
             self.candidacy.hear(node, promise)
 
     def stand(self, is_troubled: bool, draft: Draft) -> bool:
@@ -79,10 +80,13 @@ class Election:
             self._highest = Ballot(self._highest.round + 1, self._me)
             self.candidacy, self._tries, self._ripe_s = Candidacy(self._highest), self._tries + 1, 0
             self.candidacy.hear(self._me, self._vote(self.candidacy.word))
-        if (candidacy := self.candidacy).proposal is None and self._has_enough(candidacy.promises):
-            candidacy.proposal, is_new = candidacy.inherited() or draft(candidacy.promises), True
+        candidacy = self.candidacy
+        present = {self._me, *filter(self._watch.is_in_touch, candidacy.promises)}
+        self._ripe_s *= present <= self._present  # More may be about to follow a new one.
+        self._present = present
+        if candidacy.proposal is None and self._has_enough(present):
+            candidacy.proposal, is_new = candidacy.inherited() or draft(present), True
             candidacy.hear(self._me, self._vote(candidacy.word))
-        present = candidacy.promises
         if not candidacy.is_backed and self._epoch.is_quorum(present) and self._can_decide(present):
             candidacy.is_backed = is_new = True
         if candidacy.is_backed and candidacy.proposal is None:
@@ -90,7 +94,8 @@ class Election:
         return is_new
 
     def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
-        return candidacy.word
+        """A node that sends but cannot hear must not outbid those that can."""
+        return candidacy.word if self._watch.is_in_touch(node) else POLL
 
     def _vote(self, word: Prepare | Propose) -> Promise:
         return self._voter.answer(word)

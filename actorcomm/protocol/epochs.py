@@ -108,6 +108,7 @@ class Application(Message, frozen=True):
     token: str
     address: Address
     joining: Joining
+    was_called_back: bool = False  # since its last application
 
 
 class Envelope(Message, frozen=True):

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, Self
 from actorcomm.protocol import snapshot
 from actorcomm.protocol.arbitration import Arbitration, Offer
 from actorcomm.protocol.coordinator import Coordinator
-from actorcomm.protocol.election import Election
+from actorcomm.protocol.election import POLL, Election
 from actorcomm.protocol.epochs import (
     Ack,
     Append,
+    Application,
     Decided,
     Entry,
     Envelope,
@@ -111,13 +112,18 @@ class Replica:
     def submit(self, event: Event) -> None:
         self._journal.add_own(event)
 
-    def admit(self, token: str, address: Address, joining: Joining) -> str | None:
+    def admit(self, application: Application) -> str | None:
         """A node asks to join, until it gets a `Handover`. Returns why it may not."""
+        token, address, joining = application.token, application.address, application.joining
         if any(seat.token == token for seat in self.epoch.seats):
             return None
-        if (objection := self.coordinator.objection(joining)) is None:
+        if (objection := self.coordinator.objection(joining)) is not None:
+            return objection
+        if application.was_called_back:
             self._applicants[token] = address, joining
-        return objection
+        else:  # With a seat, one that cannot be reached would hold up the log for a timeout.
+            self._post(Seat(self.epoch.next_node, token, address), POLL)
+        return None
 
     def refused(self, token: str) -> None:
         """Its gate is closed, or is another's by now."""
@@ -194,7 +200,9 @@ class Replica:
 
     def _hear(self, sender: Seat, word: Word) -> None:
         # Only an answer, or what a leader sends to those that answer, shows that both ways work.
-        if isinstance(word, Append | Ack | Promise):
+        is_answer = isinstance(word, Append | Ack | Promise)
+        is_back_in_touch = is_answer and not self._watch.is_in_touch(sender.node)
+        if is_answer:
             self._watch.hear(sender.node)
         match word:
             case Submit() if self.leads:
@@ -210,6 +218,8 @@ class Replica:
                 self._post(sender, self._election.answer(word))
             case Promise():
                 self._election.hear(sender.node, word)
+        if is_back_in_touch and (candidacy := self._election.candidacy):
+            self._post(sender, self._election.word_for(sender.node, candidacy))
 
     # The log.
 

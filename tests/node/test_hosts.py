@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -168,6 +169,25 @@ def test_only_one_side_of_a_partition_goes_on_and_the_other_comes_back(jobs, net
     assert job.exit_codes() == [0, 0, 0], job.output
     assert not (job.folder / "sizes [3, 1]").exists()
     assert [*job.returned().values()] == [job.returned()[3]] * 3
+
+
+def test_a_node_behind_a_firewall_is_told_so_and_gets_no_seat_until_it_is_reached(jobs, network):
+    first, walled = network(2)
+    job = jobs.start(counts_until_told, [1], hosts=[first])
+    await_mark(job.folder / "sizes [1]")
+    walled.drop([first], port=29501)
+    flags = ["--join", job.address, "--listen", f"{walled.address}:29501"]
+    cause = rf"cannot reach this node at {walled.address}:29501.*firewall.*--advertise"
+    impatient = job.add_node(1, *flags, "--join-timeout", 2, host=walled)
+    assert impatient.exit_code(20) == 1
+    assert re.search(cause, impatient.output)
+    job.add_node(1, *flags, host=walled).await_output(cause)
+    assert "joined" not in job.output
+    walled.heal()
+    await_mark(job.folder / "sizes [1, 2]")
+    mark(job.folder / "stop")
+    assert job.exit_codes() == [0, 1, 0], job.output
+    assert [*job.returned()] == [0, 1]
 
 
 def test_a_job_that_is_suspended_as_a_whole_evicts_nobody(jobs):

@@ -6,7 +6,16 @@ import pytest
 
 from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.election import Election
-from actorcomm.protocol.epochs import Ack, Ballot, Envelope, Epoch, Prepare, Promise, Seat
+from actorcomm.protocol.epochs import (
+    Ack,
+    Application,
+    Ballot,
+    Envelope,
+    Epoch,
+    Prepare,
+    Promise,
+    Seat,
+)
 from actorcomm.protocol.events import Interrupted, Joining
 from actorcomm.protocol.joining import Address, NodeTerms
 from actorcomm.protocol.paxos import Candidacy
@@ -16,6 +25,19 @@ from actorcomm.protocol.watch import Watch
 
 def epoch_of(size):
     return Epoch(0, tuple(Seat(node, "", ("host", 1)) for node in range(size)), size)
+
+
+def has_proposed_after(seconds, election, watch, answering=()):
+    def draft(present):
+        return Epoch(1, tuple(epoch_of(5).seats[node] for node in sorted(present)), 5)
+
+    watch.tick(seconds, [1, 2])
+    election.tick(seconds, True)
+    for node in answering:
+        watch.hear(node)
+        election.hear(node, Promise(election.candidacy.ballot, Ballot(), None))
+    election.stand(True, draft)
+    return election.candidacy.proposal is not None
 
 
 def test_a_candidate_proposes_what_was_accepted_last():
@@ -41,17 +63,31 @@ def test_a_node_that_was_cut_off_does_not_evict_whoever_answers_last(away_s, pat
     watch = Watch(timeout=1.0)
     watch.tick(1.0, [1, 2])
     election = Election(epoch_of(3), 0, watch)
+    assert not has_proposed_after(away_s, election, watch)
+    assert not has_proposed_after(0, election, watch, answering=[1])
+    assert not has_proposed_after(patience_s - 0.02, election, watch, answering=[1])
+    assert has_proposed_after(0.03, election, watch, answering=[1])
 
-    def has_proposed_after(seconds):
-        election.tick(seconds, True)
-        election.stand(True, lambda present: Epoch(1, (), 3))
-        return election.candidacy.proposal is not None
 
-    assert not has_proposed_after(away_s)
-    election.hear(1, Promise(election.candidacy.ballot, Ballot(), None))
-    assert not has_proposed_after(0)
-    assert not has_proposed_after(patience_s - 0.02)
-    assert has_proposed_after(0.03)
+def test_a_candidate_that_is_cut_off_evicts_nobody_on_old_promises():
+    watch = Watch(timeout=1.0)
+    election = Election(epoch_of(3), 0, watch)
+    assert not has_proposed_after(0, election, watch)
+    assert not has_proposed_after(0, election, watch, answering=[1])
+    assert not has_proposed_after(1.1, election, watch)
+    assert not has_proposed_after(0.1, election, watch, answering=[1])
+    assert has_proposed_after(0.01, election, watch, answering=[1, 2])
+    assert election.candidacy.proposal.nodes == (0, 1, 2)
+
+
+def test_a_candidate_outbids_nobody_at_a_node_that_it_cannot_hear():
+    watch, voter = Watch(timeout=1.0), Election(epoch_of(5), 1, Watch(timeout=1.0))
+    deaf = Election(epoch_of(5), 4, watch)
+    assert not has_proposed_after(1.0, deaf, watch)
+    voter.answer(Prepare(Ballot(1, 0)))
+    assert voter.answer(deaf.word_for(1, deaf.candidacy)).promised == Ballot(1, 0)
+    watch.hear(1)
+    assert voter.answer(deaf.word_for(1, deaf.candidacy)).promised == Ballot(1, 4)
 
 
 def test_a_closed_port_may_be_ahead_of_the_decision_that_its_node_has_left():
@@ -62,7 +98,7 @@ def test_a_closed_port_may_be_ahead_of_the_decision_that_its_node_has_left():
     assert election.is_hopeless
 
 
-def test_a_backed_candidate_is_not_outbid_by_nodes_that_cannot_hear():
+def test_a_backed_candidate_is_not_outbid_by_a_rival_that_cannot_hear_it():
     election = Election(epoch_of(5), 3, Watch(timeout=1.0))
     election.answer(Prepare(Ballot(1, 0), is_backed=True))
     assert election.answer(Prepare(Ballot(2, 1))).promised == Ballot(1, 0)
@@ -74,7 +110,7 @@ def test_the_last_node_to_leave_may_leave_an_empty_epoch():
     terms = NodeTerms()
     joining = Joining(1, Address("host", 1), terms)
     first = Replica.found("first", joining.address, joining, Coordinator(terms, 3, 0))
-    first.admit("second", joining.address, joining)
+    first.admit(Application("", "second", joining.address, joining, was_called_back=True))
     first.take_effects()
     first.submit(Interrupted(15))
     first.take_effects()

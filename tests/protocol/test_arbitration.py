@@ -7,7 +7,7 @@ import pytest
 
 from actorcomm.protocol.arbitration import Offer
 from actorcomm.protocol.coordinator import Coordinator
-from actorcomm.protocol.epochs import Handover
+from actorcomm.protocol.epochs import Application, Handover
 from actorcomm.protocol.events import Joining
 from actorcomm.protocol.joining import Address, NodeTerms
 from actorcomm.protocol.replica import Post, Replica
@@ -26,7 +26,7 @@ class Nodes:
         self.apart, self.without_arbiter, self.lost_quorum = set(), set(), set()
         self._phases = [self._rng.randrange(STEPS_PER_TICK) for _ in range(count)]
         for node in range(1, count):
-            first.admit(str(node), ADDRESS, joining)
+            first.admit(Application("", str(node), ADDRESS, joining, was_called_back=True))
         self.run(0.2)
 
     def run(self, seconds):

@@ -26,6 +26,10 @@ class Network:
     def is_cut(self, layer, sender, receiver):
         return bool(self._cuts) and (layer, sender.host, receiver.host) in self._cuts
 
+    @property
+    def is_split(self):
+        return bool(self._cuts)
+
     def hold_up(self, process, action, *arguments):
         """A payload is not lost in a cut. It comes when that is over."""
         self._held_up.append((process, action, arguments))

@@ -8,7 +8,7 @@ import signal
 from actorcomm.protocol import actions, events, messages, orders
 from actorcomm.protocol.arbitration import Offer
 from actorcomm.protocol.coordinator import Coordinator
-from actorcomm.protocol.epochs import Handover
+from actorcomm.protocol.epochs import Application, Handover
 from actorcomm.protocol.joining import Address, NodeTerms
 from actorcomm.protocol.replica import Post, Replica
 from tests.simulator.agenda import Process
@@ -85,17 +85,19 @@ class Node(Process):
             replica.tick(NODE_TIMEOUT_S if is_racing else TICK_S)
             self._act()
 
-    def _apply(self):
+    def _apply(self, was_called_back=False):
+        application = Application("", self.token, self.address, self.joining, was_called_back)
         members = [node for node in self.world.nodes if node.replica and not node.is_dead]
         for node in members:
             if node.replica.leads:
-                self.world.network.carry(self, node, node._consider, self)
+                self.world.network.carry(self, node, node._consider, application)
         if not members:
             self.die()
 
-    def _consider(self, applicant):
+    def _consider(self, application):
+        applicant = self.world.nodes[application.address.port]
         if self.replica.leads and self.fate != "evicted":
-            if self.replica.admit(applicant.token, applicant.address, applicant.joining):
+            if self.replica.admit(application):
                 applicant.after(0, applicant._be_refused)
             self._act()
 
@@ -110,6 +112,7 @@ class Node(Process):
         elif isinstance(envelope.word, Handover):
             self.replica = Replica.join(self.token, envelope.word)
         else:
+            self._apply(was_called_back=True)
             return
         self._act()
 

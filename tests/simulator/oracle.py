@@ -50,6 +50,9 @@ class Oracle:
                 self.may_fail |= not is_quorum(voters, healthy)
             elif self._world.arbiter.is_harmed:
                 self.may_fail |= any(node.is_harmed for node in voters)
+            elif any(node.is_harmed and not node.is_dead for node in voters):
+                # With no quorum left, a side that is cut off may get to the arbiter first.
+                self.may_fail |= self._world.network.is_split and not is_quorum(voters, healthy)
 
     @property
     def is_settled(self):
