@@ -12,6 +12,7 @@ GRACE_S = 0.15  # for a word that is on its way
 # A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
 # wait again. So none stands, or is heard, for this share of a timeout after each of its words.
 DEFERENCE = 0.3
+REPRIEVE = 2  # timeouts
 POLL = Prepare(Ballot())  # It gets an answer, and outbids nobody.
 
 Draft = Callable[[Collection[int]], Epoch]  # from the nodes that have answered
@@ -38,6 +39,13 @@ class Election:
         """
         living = set(self._epoch.nodes) - self._watch.gone
         return self.trouble_s > GRACE_S and not self._epoch.is_quorum(living)
+
+    @property
+    def is_overdue(self) -> bool:
+        """One that has found a quorum again at the last moment gets the time to use it."""
+        in_touch = {self._me, *filter(self._watch.is_in_touch, self._epoch.nodes)}
+        timeouts = self.patience + (REPRIEVE if self._is_enough_to_back(in_touch) else 0)
+        return self.trouble_s > timeouts * self._watch.timeout
 
     @property
     def is_won(self) -> bool:
@@ -87,7 +95,7 @@ class Election:
         if candidacy.proposal is None and self._has_enough(present):
             candidacy.proposal, is_new = candidacy.inherited() or draft(present), True
             candidacy.hear(self._me, self._vote(candidacy.word))
-        if not candidacy.is_backed and self._epoch.is_quorum(present) and self._can_decide(present):
+        if not candidacy.is_backed and self._is_enough_to_back(present):
             candidacy.is_backed = is_new = True
         if candidacy.is_backed and candidacy.proposal is None:
             self._loyal_s = DEFERENCE * self._watch.timeout
@@ -107,6 +115,9 @@ class Election:
             return False
         is_due = self._ripe_s >= self._wait_s(missing) and all(map(self._watch.suspects, missing))
         return is_due or self._watch.gone.issuperset(missing)
+
+    def _is_enough_to_back(self, present: Collection[int]) -> bool:
+        return self._epoch.is_quorum(present) and self._can_decide(present)
 
     def _can_decide(self, present: Collection[int]) -> bool:
         return self._epoch.is_quorum(present)

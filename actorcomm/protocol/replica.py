@@ -179,11 +179,11 @@ class Replica:
                 self._post(seat, Decided(epoch))
 
     def tick(self, seconds: float) -> None:
-        self._watch.timeout = timeout = self.coordinator.node_timeout
+        self._watch.timeout = self.coordinator.node_timeout
         self._watch.tick(seconds, self._acks if self._election.candidacy else self._needed())
         self._election.tick(seconds, self._is_troubled())
         self._since_beat += seconds
-        if self.fate == "member" and self._election.trouble_s > self._election.patience * timeout:
+        if self.fate == "member" and self._election.is_overdue:
             self.fate = "no quorum"
 
     def take_effects(self) -> list[Effect]:

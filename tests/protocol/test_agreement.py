@@ -80,6 +80,17 @@ def test_a_candidate_that_is_cut_off_evicts_nobody_on_old_promises():
     assert election.candidacy.proposal.nodes == (0, 1, 2)
 
 
+def test_a_node_that_finds_a_quorum_at_the_last_moment_is_not_told_that_it_has_none():
+    watch = Watch(timeout=1.0)
+    election = Election(epoch_of(3), 0, watch)
+    election.tick(2.1, True)
+    assert election.is_overdue
+    watch.hear(1)
+    assert not election.is_overdue
+    election.tick(2.0, True)
+    assert election.is_overdue
+
+
 def test_a_candidate_outbids_nobody_at_a_node_that_it_cannot_hear():
     watch, voter = Watch(timeout=1.0), Election(epoch_of(5), 1, Watch(timeout=1.0))
     deaf = Election(epoch_of(5), 4, watch)

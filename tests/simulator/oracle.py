@@ -94,6 +94,8 @@ class Oracle:
         self._seen["a long cut"] += 1
 
     def gives_up_gathering(self, node):
+        if node not in self.voters:  # It is evicted, and unaware, so its word will never count.
+            return
         ready = [rank for rank in self._world.ranks if self._is_at_work(rank)]
         is_short = len(ready) < self._world.min_ranks or not self._world.ranks
         require(is_short, NO_SILENT_HANG, "{} gives up waiting for ranks, with {}", node, ready)
