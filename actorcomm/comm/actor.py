@@ -62,7 +62,7 @@ class CommunicatorActor(Actor[Submitted | News]):
                 self._drive_all()
             case Halt(view):
                 engine.halt()
-                progress = await self._worker.run(engine.report_when_clear)
+                progress = await self._worker.run(engine.report_when_clear, view)
                 engine.wiring.tell_node(Report(view, progress))
             case Install():
                 await self._worker.run(engine.install, message)

@@ -128,11 +128,12 @@ class Engine:
             self.standing.note_use()
         return reports
 
-    def report_when_clear(self) -> tuple[Progress, ...]:
+    def report_when_clear(self, view: int) -> tuple[Progress, ...]:
         """The next view must not begin while a library still works on this one."""
-        reports = self.report()
+        reports, own = self.report(), self.standing.view
         self.wiring.fabrics.await_aborts()
-        return reports
+        # A rank that is leaving installs no more views, so its progress may be of an earlier one.
+        return reports if own is not None and own.number == view else ()
 
     def install(self, install: Install) -> None:
         standing, settled = self.standing, dict(install.settled)

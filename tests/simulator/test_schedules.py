@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.simulator.__main__ import play_all
-from tests.simulator.world import CLIMATES
+from tests.simulator.rank import Rank
+from tests.simulator.world import CLIMATES, play
 
 OF_ANY_JOB = ("finished", "Mismatch", "a fault in a recovery")
 OF_LOSSES = ("MembershipChanged", "shrunk", "rolled forward", "a replacement", "removed as frozen")
@@ -32,6 +33,22 @@ def test_the_promises_hold(request, climate):
     assert not failures, 'replay one with: make simulate ARGS="--replay SEED"'
     expected = (*climate.faults, *OF_ANY_JOB, *OUTCOMES[climate.name])
     assert not [each for each in expected if not seen[each]]
+
+
+def test_a_rank_on_its_way_out_claims_no_progress_in_a_view_that_it_never_entered(monkeypatch):
+    take_leave, claims = Rank._take_leave, []
+
+    def dawdle(rank):
+        rank.after(rank.world.lag(0.01), take_leave, rank)
+
+    def trace(now, rank, verb, report):
+        if verb == "Report" and report.view != rank.engine.standing.view.number:
+            claims.append(report.progress)
+
+    monkeypatch.setattr(Rank, "_take_leave", dawdle)
+    for seed in range(0, 30 * len(CLIMATES), len(CLIMATES)):
+        play(seed, trace)
+    assert set(claims) == {()}
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_seed():
