@@ -134,7 +134,8 @@ class Sequencer:
         if head is None or transport is not self._transport:  # All must be of one view.
             return None
         name = head.operation._name
-        if view is None or self._reported:
+        # A group that was made after the report has none of its own, and waits all the same.
+        if view is None or self._reported or (transport is None and self.standing.halted):
             return Wait(0 if view is None else view.number, self.group, 0, name, ())
         if transport is None or party is None:
             return None

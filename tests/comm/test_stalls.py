@@ -79,6 +79,27 @@ def test_a_deadlock_costs_one_rank(jobs):
     assert results in ({0: (1,), 2: (1,)}, {1: (0,), 2: (0,)})
 
 
+def makes_a_group_while_a_change_is_held_up(comm):
+    start_together(comm)
+    if comm.rank == 0:
+        mark("holding the GIL")
+        ctypes.PyDLL(None).sleep(300)
+    await_mark("holding the GIL")
+    time.sleep(0.3)
+    if comm.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.5)
+    with pytest.raises(ac.MembershipChanged):
+        comm.group([0, 1]).barrier().wait()
+    comm.sync().wait()
+    return comm.members
+
+
+def test_a_wait_in_a_group_that_was_made_during_a_change_ends_too(jobs):
+    results = jobs.run(makes_a_group_while_a_change_is_held_up, 3, op_timeout=OP_TIMEOUT_S)
+    assert results == {1: (1,)}
+
+
 def moves_slowly(comm):
     """Only rank 1's link is slow, and rank 2 has nothing to do but wait for the closing."""
     start_together(comm)
