@@ -4,15 +4,18 @@ import argparse
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tests.simulator.rules import pin
 from tests.simulator.world import play
 
 BATCH = 250
 PROGRESS_S = 10
+LONGEST_SCHEDULE_S = 60
 CHATTER = (
     "hears",
     "Append",
@@ -28,11 +31,25 @@ CHATTER = (
 )
 
 
-def play_all(seeds):
+def play_in_time(seed):
+    """Real code that blocks would stop the virtual clock, and this process with it."""
+
+    def give_up(*_):
+        raise TimeoutError(f"it is still running after {LONGEST_SCHEDULE_S} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(LONGEST_SCHEDULE_S)
+    try:
+        return play(seed)
+    finally:
+        signal.alarm(0)
+
+
+def play_all(seeds, player=play):
     seen, failures = Counter(), []
     for seed in seeds:
         try:
-            seen.update(name for name, count in play(seed).items() if count)
+            seen.update(name for name, count in player(seed).items() if count)
         except Exception as error:
             failures.append(f"seed {seed}: {type(error).__name__}: {error}")
     return len(seeds), seen, failures
@@ -42,8 +59,9 @@ def search(seeds, processes):
     began = told = time.monotonic()
     done, failed, seen = 0, 0, Counter()
     batches = (seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH))
+    play_batch = partial(play_all, player=play_in_time)
     with multiprocessing.Pool(processes) as pool:
-        for count, more, failures in pool.imap_unordered(play_all, batches):
+        for count, more, failures in pool.imap_unordered(play_batch, batches):
             done, failed, now = done + count, failed + len(failures), time.monotonic()
             seen += more
             for failure in failures:

@@ -41,6 +41,7 @@ class Rank(Process):
         self.absence_s = 0.0  # which its script is about to spend elsewhere
         self.waits_since, self.is_leaving = None, False
         self._mailbox, self._mail, self._handling = deque(), None, None
+        self._jobs = deque()  # of the worker, which keeps their order through the actor's restarts
         self._clock, self._workers = StallClock(world.op_timeout), _Workers(self)
         self.after(world.lag(world.start_s), node.hello, self)
 
@@ -162,11 +163,14 @@ class Rank(Process):
 
     def _go_on(self, handling, value):
         try:
-            self.soon(self._work, handling, handling.send(value))
+            self._jobs.append((handling, handling.send(value)))
         except StopIteration:
             self._mail = self._handling = None
+        else:
+            self.soon(self._work)
 
-    def _work(self, handling, job):
+    def _work(self):
+        handling, job = self._jobs.popleft()
         if isinstance(self._mail, messages.Install) and handling is self._handling:
             self.view = self._mail.view.number
         value = job()
