@@ -42,8 +42,10 @@ class Admission(NamedTuple):
     door: str
 
 
-class Interruption:
+class Interruption(NamedTuple):
     """The view is ending, and the procedure starts again in the next. It is never answered."""
+
+    leavers: tuple[int, ...] = ()  # the ranks that have to go first
 
 
 class Detour(NamedTuple):

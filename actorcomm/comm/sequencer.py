@@ -21,6 +21,7 @@ from actorcomm.comm.detour import with_detours
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import (
     Admission,
+    Interruption,
     Party,
     Pending,
     Raised,
@@ -142,6 +143,8 @@ class Sequencer:
         absent = tuple(party.ranks[place] for place in transport.absent())
         if party.is_in_library:  # It does not say whom it waits for.
             absent = tuple(rank for rank in party.ranks if rank != party.ranks[party.place])
+        if isinstance(request := head.request, Interruption):
+            absent = request.leavers
         if not absent and not transport.in_progress:
             return None
         number = self._progress().committed

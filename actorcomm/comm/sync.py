@@ -131,7 +131,7 @@ class _Sync:
                 self._engine.drain()
                 return Raised(Drained())
             if leavers:
-                yield Interruption()
+                yield Interruption(tuple(party.ranks[place] for place in leavers))
             result = yield from self._hand_over(party, statuses)
         self._engine.acknowledge(party.view)
         return result

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from actorcomm.comm.engine import Engine
+from tests.simulator import world
 from tests.simulator.__main__ import play_all
 from tests.simulator.rank import Rank
-from tests.simulator.world import CLIMATES, play
+from tests.simulator.world import CLIMATES, Climate, play
 
 OF_ANY_JOB = ("finished", "Mismatch", "a fault in a recovery")
 OF_LOSSES = ("MembershipChanged", "shrunk", "rolled forward", "a replacement", "removed as frozen")
@@ -49,6 +51,22 @@ def test_a_rank_on_its_way_out_claims_no_progress_in_a_view_that_it_never_entere
     for seed in range(0, 30 * len(CLIMATES), len(CLIMATES)):
         play(seed, trace)
     assert set(claims) == {()}
+
+
+def test_a_rank_that_hangs_between_draining_and_leaving_is_removed(monkeypatch):
+    drain = Engine.drain
+
+    def drain_and_hang(engine):
+        drain(engine)
+        rank = engine.wiring.tell_node.__self__
+        rank.world.faults.hold_the_gil(rank)
+
+    faults = ("stay_away", *["drain"] * 20)  # The first makes op_timeout short.
+    monkeypatch.setattr(world, "CLIMATES", [Climate("drains", faults, (1, 2), (2,), 3)])
+    monkeypatch.setattr(Engine, "drain", drain_and_hang)
+    _, seen, failures = play_all(range(30))
+    assert not failures
+    assert seen["removed as absent"] >= 10
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_seed():
