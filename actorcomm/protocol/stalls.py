@@ -57,7 +57,7 @@ class Stalls:
             is_patient = stall.overdue and stall.seconds < LONGEST_EXCUSE * wait.timeout_s
             if is_patient and not self._must_break_circle(waiter, stall.group):
                 return [member for member in missing if not self._waits.get(member)]
-            return missing
+            return self._trace_back(missing) if stall.overdue else missing
         silent = [member for member, theirs in peers.items() if theirs and not theirs.suspects]
         wait.suspects = silent or named
         if wait.others_moved:  # The last one to move has the right time, and reports it too.
@@ -78,6 +78,19 @@ class Stalls:
         """Nobody else is in a member's send or recv, whatever its number."""
         wait = self._waits.get(member, {}).get(group)
         return wait if wait and wait.exchange == exchange and group != POST else None
+
+    def _trace_back(self, missing: Sequence[Member]) -> Sequence[Member]:
+        """One that reports an overdue wait of its own is alive, so the fault lies further on."""
+        reached: set[Member] = set()
+        unvisited, ends = list(missing), []
+        while unvisited:
+            if (member := unvisited.pop()) not in reached:
+                reached.add(member)
+                waits = self._waits.get(member, {}).values()
+                overdue = [wait for wait in waits if wait.timeout_s < math.inf]
+                unvisited += [suspect for wait in overdue for suspect in wait.suspects]
+                ends += [] if overdue else [member]
+        return sorted(ends) or missing
 
     def _must_break_circle(self, waiter: Member, group: Group) -> bool:
         """Whether all that this member waits for is overdue as well, and leads back to it."""

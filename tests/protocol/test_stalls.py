@@ -72,6 +72,15 @@ def test_that_excuse_ends_with_its_wait_or_when_it_has_worn_thin(ranks):
     assert [ranks.stall(0, seconds) for seconds in (61, 149, 150)] == [[1], [], [2]]
 
 
+@pytest.mark.parametrize("named", [(1,), (1, 2)])
+def test_when_excuses_wear_thin_only_the_end_of_the_chain_is_removed(ranks, named):
+    ranks.arrive(0, 3)
+    ranks.arrive(1, group=PAIR)
+    ranks.arrive(2, exchange=0)  # That wait is long over, but it holds the GIL and cannot say so.
+    assert ranks.stall(1, 60, (2,), PAIR) + ranks.stall(0, 60, named) == []
+    assert ranks.stall(0, 150, named) + ranks.stall(3, 150, named) == [2]
+
+
 def test_a_circle_of_waits_is_broken_once_by_one_who_is_in_it(ranks):
     ranks.arrive(0, 3)
     ranks.arrive(1, 2, group=POST)
