@@ -114,7 +114,8 @@ class Election:
             self._ripe_s = 0.0
             return False
         is_due = self._ripe_s >= self._wait_s(missing) and all(map(self._watch.suspects, missing))
-        return is_due or self._watch.gone.issuperset(missing)
+        are_dead = self._watch.gone.issuperset(missing) and not self._watch.has_erred
+        return is_due or are_dead or not missing
 
     def _is_enough_to_back(self, present: Collection[int]) -> bool:
         return self._epoch.is_quorum(present) and self._can_decide(present)

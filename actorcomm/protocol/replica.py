@@ -141,7 +141,7 @@ class Replica:
             self._post(sender, self._ack())
         else:
             self._unwelcomed.discard(sender.node)
-            self._watch.gone.discard(sender.node)
+            self._watch.find_alive(sender.node)
             self._hear(sender, word)
 
     def arbitrated(self, offer: Offer, standing: Epoch | None) -> None:

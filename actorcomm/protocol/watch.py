@@ -9,6 +9,7 @@ class Watch:
     def __init__(self, timeout: float, gone: Iterable[int] = ()) -> None:
         self.timeout = timeout
         self.gone = set(gone)  # Their gates are closed, which says so sooner than silence.
+        self.has_erred = False  # One of them was alive, so a firewall may be what refuses.
         self._silence: dict[int, float] = {}  # since it was expected, if that is later
         self._since_answer: dict[int, float] = {}
 
@@ -18,6 +19,10 @@ class Watch:
 
     def hear(self, node: int) -> None:
         self._silence[node] = self._since_answer[node] = 0.0
+
+    def find_alive(self, node: int) -> None:
+        self.has_erred |= node in self.gone
+        self.gone.discard(node)
 
     def is_in_touch(self, node: int) -> bool:
         """Both ways have worked lately. Being unsuspected shows no such thing."""

@@ -91,6 +91,15 @@ def test_a_node_that_finds_a_quorum_at_the_last_moment_is_not_told_that_it_has_n
     assert election.is_overdue
 
 
+def test_once_a_closed_port_has_opened_again_the_others_get_a_moment_to_open_too():
+    watch = Watch(timeout=1.0, gone=[1, 2])
+    election = Election(epoch_of(3), 0, watch)
+    assert not has_proposed_after(0, election, watch)
+    watch.find_alive(1)
+    assert not has_proposed_after(0, election, watch, answering=[1])
+    assert has_proposed_after(0.2, election, watch, answering=[1])
+
+
 def test_a_candidate_outbids_nobody_at_a_node_that_it_cannot_hear():
     watch, voter = Watch(timeout=1.0), Election(epoch_of(5), 1, Watch(timeout=1.0))
     deaf = Election(epoch_of(5), 4, watch)

@@ -97,6 +97,8 @@ class Oracle:
         if node not in self.voters:  # It is evicted, and unaware, so its word will never count.
             return
         ready = [rank for rank in self._world.ranks if self._is_at_work(rank)]
+        if self._world.network.is_split:  # A cut can hold up a newcomer until the time is over.
+            ready = [rank for rank in ready if rank.welcome]
         is_short = len(ready) < self._world.min_ranks or not self._world.ranks
         require(is_short, NO_SILENT_HANG, "{} gives up waiting for ranks, with {}", node, ready)
         self._seen["gave up below --min-ranks"] += bool(self._world.ranks)
