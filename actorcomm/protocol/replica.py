@@ -232,13 +232,15 @@ class Replica:
             journal.commit(min([journal.length, *(ack.length for ack in self._acks.values())]))
             if journal.settled.applied == applied:
                 break
+        # Not its fate, which stays until the next epoch: those who take it back must not share it.
+        has_quorum = not (self._election.is_overdue or self._election.is_hopeless)
         now = journal.length, applied
         for seat in self._others():
             sent = self._sent[seat.node]
             if (beats or sent != now) and not self._watch.suspects(seat.node):
                 self._sent[seat.node] = now
                 index = self._acks[seat.node].length if beats else sent[0]
-                self._post(seat, journal.since(index, self.fate == "member"))
+                self._post(seat, journal.since(index, has_quorum))
 
     def _follow(self, beats: bool) -> None:
         leader = self.epoch.seats[0]

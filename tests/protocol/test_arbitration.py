@@ -19,9 +19,9 @@ STEP_S, STEPS_PER_TICK = 0.01, 5
 class Nodes:
     """A message takes one step. The nodes in `apart` hear only each other, and the arbiter."""
 
-    def __init__(self, count):
-        joining, self._rng = Joining(1, ADDRESS, TERMS), random.Random(count)
-        first = Replica.found("0", ADDRESS, joining, Coordinator(TERMS, count + 1, 0))
+    def __init__(self, count, terms=TERMS):
+        joining, self._rng = Joining(1, ADDRESS, terms), random.Random(count)
+        first = Replica.found("0", ADDRESS, joining, Coordinator(terms, count + 1, 0))
         self.replicas, self.standing, self._mail = {0: first}, first.epoch, []
         self.apart, self.without_arbiter, self.lost_quorum = set(), set(), set()
         self._phases = [self._rng.randrange(STEPS_PER_TICK) for _ in range(count)]
@@ -103,3 +103,16 @@ def test_nobody_is_dropped_if_the_peers_come_back_before_the_arbiter():
     nodes.run(3)
     assert [replica.epoch.nodes for replica in nodes.replicas.values()] == [(0, 1, 2)] * 3
     assert not nodes.lost_quorum
+
+
+@pytest.mark.parametrize("away_s", [1.8, 1.85, 1.9, 1.95, 2.0, 2.05])
+def test_without_one_a_first_node_that_comes_back_does_not_spread_its_lack_of_a_quorum(away_s):
+    nodes = Nodes(5, NodeTerms(node_timeout=1.0))
+    nodes.apart = {4}
+    nodes.run(1.05)
+    nodes.apart = {0, 4}
+    nodes.run(away_s)
+    nodes.apart = {4}
+    nodes.run(3)
+    assert nodes.lost_quorum <= {0, 4}
+    assert nodes.with_fate("member") >= {1, 2, 3}
