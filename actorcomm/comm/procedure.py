@@ -131,6 +131,6 @@ class Pending:
     steps: Steps | None = None
     request: Request | None = None
     began: float | None = None  # when it first ran
-    retries: int = 0  # after a broken link, with the same members
+    breaks: tuple[int, ...] = ()  # a rank for each time that its link broke, with the same members
     bytes_sent: int = 0
     algorithm: str = ""

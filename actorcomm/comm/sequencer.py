@@ -149,8 +149,8 @@ class Sequencer:
             return None
         number = self._progress().committed
         wait = Wait(party.view.number, self.group, number, name, absent or party.ranks, not absent)
-        severed = next((party.ranks[place] for place in transport.severed()), None)
-        return wait._replace(severed=severed, retries=head.retries)
+        severed = next(iter(_severed(transport, party)), None)
+        return wait._replace(severed=severed, retries=head.breaks.count(severed))
 
     # On a worker.
 
@@ -177,8 +177,8 @@ class Sequencer:
                 self._resume(self._queue[0], self._transport.roll_forward())
             before = () if self.standing.view is None else self.standing.view.members
             if (head := self._head()) is not None:
-                is_severed = self._transport is not None and bool(self._transport.severed())
-                head.retries = head.retries + is_severed if view.members == before else 0
+                breaks = head.breaks + _severed(self._transport, self._party)
+                head.breaks = breaks if view.members == before else ()
                 head.steps = head.request = None
             self._transport, self._party, self._is_direct = None, None, False
             self._released, self._reported = 0, False
@@ -359,6 +359,12 @@ class Sequencer:
             except IndexError:
                 return
             pending.operation._finish(error=copy.copy(error))
+
+
+def _severed(transport: Transport | None, party: Party | None) -> tuple[int, ...]:
+    if transport is None or party is None:
+        return ()
+    return tuple(party.ranks[place] for place in transport.severed())
 
 
 def _release(party: Party) -> Steps:

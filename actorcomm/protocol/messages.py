@@ -6,7 +6,7 @@ from msgspec import Struct
 
 PROTOCOL_VERSION = 1
 DEFAULT_FAILURE_TIMEOUT_S = 5.0
-MAX_RETRIES = 3  # of one operation, over links that break
+MAX_RETRIES = 3  # of one operation, for each link that breaks
 
 OnFailure = Literal["raise", "shrink"]
 Verb = Literal["status", "stacks", "restart"]
@@ -123,7 +123,7 @@ class Resumed(Message, frozen=True):
 
 
 class Severed(Message, frozen=True):
-    """A link to that rank has broken. The operation has had `retries` with these members."""
+    """A link to that rank has broken. The operation has had `retries` for that link's sake."""
 
     view: int
     peer: int

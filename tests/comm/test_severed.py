@@ -2,6 +2,7 @@
 
 import os
 import socket
+from functools import partial
 
 import numpy as np
 
@@ -14,17 +15,22 @@ def cut(link):
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def finish_and_cut(finish):
+    link, caller = finish()
+    cut(link)
+    return link, caller
+
+
 def cut_new_links(count):
     finish, left = links.Opening.finish, [count]
 
-    def finish_and_cut(opening):
-        link, caller = finish(opening)
-        if left[0]:
-            left[0] -= 1
-            cut(link)
-        return link, caller
+    def finish_and_perhaps_cut(opening):
+        if not left[0]:
+            return finish(opening)
+        left[0] -= 1
+        return finish_and_cut(partial(finish, opening))
 
-    links.Opening.finish = finish_and_cut
+    links.Opening.finish = finish_and_perhaps_cut
 
 
 def loses_links(comm, times):
@@ -51,6 +57,30 @@ def test_a_link_that_keeps_breaking_costs_one_of_its_ranks(jobs):
     assert contributors == (rank,)
     assert "(retry 3 of 3)" in job.output
     assert f"rank {1 - rank} was removed because its link to rank {rank} kept" in job.output
+
+
+def loses_a_link_in_each_view(comm, peers):
+    parts = [np.full(100_000, comm.rank)] * comm.size
+    comm.all_to_all(parts).wait()
+    if comm.rank == 0:
+        open_link, later = links.LaneLinks._open, dict(enumerate(peers[1:], 2))
+
+        def open_and_cut(lane_links, peer):
+            opening = open_link(lane_links, peer)
+            if later.get(comm._engine.standing.view.number) == peer:
+                opening.finish = partial(finish_and_cut, opening.finish)
+            return opening
+
+        links.LaneLinks._open = open_and_cut
+        cut(comm._channel._transport._links._links[peers[0]])
+    return [part[-1] for part in comm.all_to_all(parts).wait()]
+
+
+def test_each_link_has_its_own_retries(jobs):
+    job = jobs.start(loses_a_link_in_each_view, 3, [1, 1, 1, 2, 2], transport="tcp")
+    assert job.results() == {rank: [0, 1, 2] for rank in range(3)}
+    assert job.output.count("the link between ranks 0, 2 broke") == 2
+    assert "(retry 1 of 3)" in job.output.split("ranks 0, 2 broke")[1]
 
 
 def posts_through_breaks(comm):
