@@ -18,7 +18,7 @@ LONGEST_EXCUSE = 2.5
 @dataclass
 class _Wait:
     exchange: int
-    suspects: Sequence[Member] = ()  # none, until it is reported as a stall
+    suspects: Sequence[Member] = ()  # none, until it is reported as a stall after the last move
     timeout_s: float = math.inf  # known once it is overdue
     others_moved: bool = False  # since this member's last report
     moving_s: float = 0.0  # how much of this wait others have been moving for, at most
@@ -35,7 +35,7 @@ class Stalls:
         if self._wait_in(member, group, exchange):
             for other in self._waits:
                 if wait := self._wait_in(other, group, exchange):
-                    wait.others_moved = True
+                    wait.others_moved, wait.suspects = True, ()
         self._waits.setdefault(member, {})[group] = _Wait(exchange)
         if exchange == NO_EXCHANGE:
             del self._waits[member][group]

@@ -98,6 +98,15 @@ def test_a_pending_recv_does_not_shift_the_blame_for_missing_a_collective(ranks)
     assert ranks.stall(0, 61) == [2]
 
 
+def test_a_stall_from_before_the_last_move_is_no_sign_of_life(ranks):
+    ranks.arrive(0, 1, 2, 3)
+    ranks.stall(1, 5)
+    ranks.arrive(0, 2, 3)
+    for rank in (0, 2, 3):
+        ranks.stall(rank, 5)
+    assert ranks.stall(3, 70) == [1]
+
+
 def test_an_exchange_is_timed_from_the_last_move_of_any_member(ranks):
     ranks.arrive(0, 1, 2, 3)
     for seconds in (5, 20, 60, 61, 200):
