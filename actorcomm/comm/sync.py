@@ -50,12 +50,13 @@ class Custody:
         unchanged: object,
         ends_step: bool = True,
         step: int | None = None,
+        may_drain: bool = True,
     ) -> Operation[Any]:
         """Start a sync. Its result is the state of a peer, or `unchanged` if none was needed.
 
         `export` gives this rank's state, and is called only if another rank needs it. A rank
-        drains only at a sync that `ends_step`. `step` numbers the next one, which by default is
-        a count of such syncs.
+        drains only at a sync that `ends_step`, and only if it `may_drain`. `step` numbers the next
+        one, which by default is a count of such syncs.
         """
         if ends_step:
             self.engine.standing.step = step = self.next_step if step is None else step
@@ -63,7 +64,7 @@ class Custody:
         if self._takes_sigterm and export is not None:
             self._takes_sigterm = False
             drain_on_sigterm(self._drain_if_useful)
-        sync = _Sync(self, fit_text(door), export, shard, unchanged, ends_step)
+        sync = _Sync(self, fit_text(door), export, shard, unchanged, ends_step and may_drain)
         if self.must_knock:
             self.must_knock, self.out_of_step = False, None
             self.engine.wiring.tell_node(Knock(sync.door))
@@ -88,9 +89,9 @@ class _Sync:
         export: Callable[[], object] | None,
         shard: Shard,
         unchanged: object,
-        ends_step: bool,
+        may_drain: bool,
     ) -> None:
-        self._custody, self._engine, self._ends_step = custody, custody.engine, ends_step
+        self._custody, self._engine, self._may_drain = custody, custody.engine, may_drain
         self.door, self._export, self._shard, self._unchanged = door, export, shard, unchanged
         # Read once, because the first exchange must be the same if another thread takes it over.
         self._had_news = self._sees_knock or self._drains
@@ -101,7 +102,7 @@ class _Sync:
 
     @property
     def _drains(self) -> bool:
-        return self._ends_step and self._engine.standing.is_draining
+        return self._may_drain and self._engine.standing.is_draining
 
     def has_news(self) -> bool:
         custody = self._custody

@@ -49,3 +49,13 @@ class Script(Generic[Item]):
                 return item
             await item._until_done()
         raise StopAsyncIteration
+
+
+def block_on(script: Waits[T]) -> T:
+    """Run one that yields no items."""
+    while True:
+        try:
+            operation = next(script)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        operation._block()
