@@ -3,8 +3,11 @@
 from setuptools import Extension, setup
 
 NATIVE = "actorcomm/arrays/native"
-PARTS = ("codec_calls", "codecs", "kernels", "lane", "link", "link_type", "traffic")
-HEADERS = (*PARTS, "codecs_of_real", "halves", "vectors")
+PARTS = (
+    *("codec_calls", "codecs", "kernels", "lane", "link", "link_type"),
+    *("step_calls", "sums", "traffic"),
+)
+HEADERS = (*PARTS, "buffers", "codecs_of_real", "halves", "stored", "vectors")
 
 setup(
     ext_modules=[

@@ -58,6 +58,25 @@ def sum_runs(out: object, rows: object, order: object, starts: object, width: in
 def orthonormalise(vectors: object, count: int, /) -> None:
     """Of float64, in place. One that depends on earlier ones becomes zero."""
 
+# The loops of sums.py, over dense arrays. A `format` is one of `launch.FORMATS`.
+
+def add_scaled(
+    total: object, values: object, format: int, factor: float, is_first: int, /
+) -> None: ...
+def add_fixed(
+    total: object,
+    values: object,
+    format: int,
+    factor: float,
+    is_first: int,
+    limit: float,
+    spilled: object,
+    /,
+) -> None: ...
+def from_fixed(total: object, out: object, format: int, factor: float, /) -> None: ...
+def sum_of_squares(arrays: tuple[object, ...], rows: int, columns: int, /) -> float:
+    """Of dense float32 or float64, by way of `rows * columns` running totals in float64."""
+
 @final
 class Link:
     """A stream to one peer: a socket, or a pair of pipes in shared memory with it as doorbell.

@@ -8,12 +8,22 @@ from collections.abc import Collection
 import numpy as np
 
 from actorcomm.arrays import _native, sides
-from actorcomm.arrays.dtypes import NAMES, OPS, Array, DType, kernel_for, name_of, result_dtype
+from actorcomm.arrays.dtypes import (
+    NAMES,
+    OPS,
+    Array,
+    DType,
+    kernel_for,
+    name_of,
+    result_dtype,
+    working_float,
+)
 from actorcomm.arrays.launch import C_FLOATS, REAL_VARIANTS, Kernel
 
 # A sum of squares has up to this many rows of running totals: enough to keep a GPU busy.
 _LANE_ROWS = _LANES_IN_ROW = 256
 _DOUBLE = np.dtype(np.float64)
+_REALS = (np.dtype(np.float32), _DOUBLE)
 
 _COMBINE = Kernel(
     "combine", {name: {"KIND": name.capitalize()} for name in NAMES if "longdouble" not in name}
@@ -34,7 +44,7 @@ _ADD_AT = Kernel(
 def combine(target: Array, rows: Array, op: str) -> None:
     """Reduce the rows of a 2-d array, in their order. The flat `target` may be one of them."""
     dtype, kernel = result_dtype(op, rows.dtype), kernel_for(op, rows.dtype)
-    _require_dense(dtype, target, rows)
+    require_dense(dtype, target, rows)
     count, length = rows.shape
     if not count or target.shape != (length,):
         raise ValueError(f"rows of shape {rows.shape} do not combine into {target.shape}")
@@ -47,7 +57,7 @@ def combine(target: Array, rows: Array, op: str) -> None:
 
 def divide(array: Array, count: int) -> None:
     """In place, for float32, float64 and their complex types, whose parts are divided apart."""
-    _require_dense(array.dtype, array)
+    require_dense(array.dtype, array)
     real = np.finfo(array.dtype).dtype
     length = array.nbytes // real.itemsize
     if sides.on_gpu(array):
@@ -66,7 +76,7 @@ def add_at(total: Array, indices: Array, values: Array) -> None:
         else:
             total[indices] += values
         return
-    _require_dense(total.dtype, total, values)
+    require_dense(total.dtype, total, values)
     if not sides.on_gpu(indices) or indices.shape != values.shape:
         raise ValueError("each value needs an index, on its side of the bus")
     arguments = (total, total.size, sides.convert(indices), values, values.size)
@@ -75,8 +85,8 @@ def add_at(total: Array, indices: Array, values: Array) -> None:
 
 def sum_runs(rows: Array, order: Array, starts: Array) -> Array:
     """Row i of the result is the sum of `rows[order[starts[i] : starts[i + 1]]]`, in that order."""
-    _require_dense(rows.dtype, rows)
-    _require_dense(np.dtype(np.int64), order, starts)
+    require_dense(rows.dtype, rows)
+    require_dense(np.dtype(np.int64), order, starts)
     runs, width = starts.size - 1, rows.shape[1]
     sums = sides.empty((runs, width), rows.dtype, sides.on_gpu(rows))
     if sides.on_gpu(rows):
@@ -87,32 +97,33 @@ def sum_runs(rows: Array, order: Array, starts: Array) -> Array:
 
 
 def sum_of_squares(arrays: Collection[Array]) -> float:
-    """Of float32 or float64 arrays on one side, in float64. From the GPU, it downloads 8 bytes.
+    """Of arrays of floats on one side, in float64. From the GPU, it downloads 8 bytes.
 
     The order of adding is fixed by the arrays' sizes, where a library's depends on the machine.
     """
-    longest, gpu = max(array.size for array in arrays), any(map(sides.on_gpu, arrays))
+    dense = tuple(map(dense_reals, arrays))
+    longest = max((array.size for array in dense), default=0)
     rows = min(longest // _LANES_IN_ROW + 1, _LANE_ROWS)
-    lanes = sides.zeros((rows * _LANES_IN_ROW,), _DOUBLE, gpu)
-    for array in arrays:
-        _add_squares(lanes, sides.convert(array).reshape(-1))
+    if not dense or not sides.on_gpu(dense[0]):
+        return _native.sum_of_squares(dense, rows, _LANES_IN_ROW)
+    lanes = sides.zeros((rows * _LANES_IN_ROW,), _DOUBLE, True)
+    for array in dense:
+        threads = min(lanes.size, array.size)
+        _ADD_SQUARES.launch(array.dtype.name, threads, lanes, threads, array, array.size)
     row, total = lanes[:_LANES_IN_ROW], lanes[:1]
     combine(row, lanes.reshape(rows, _LANES_IN_ROW), "sum")
     combine(total, row.reshape(_LANES_IN_ROW, 1), "sum")
     return float(sides.convert(total, gpu=False)[0])
 
 
-def _add_squares(lanes: Array, flat: Array) -> None:
-    if sides.on_gpu(lanes):
-        threads = min(lanes.size, flat.size)
-        _ADD_SQUARES.launch(flat.dtype.name, threads, lanes, threads, flat, flat.size)
-        return
-    for start in range(0, flat.size, lanes.size):
-        block = flat[start : start + lanes.size]
-        lanes[: block.size] += np.square(block, dtype=np.float64)
+def dense_reals(array: Array) -> Array:
+    """The array itself if it is dense float32 or float64; otherwise such a copy."""
+    if type(array) is np.ndarray and array.dtype in _REALS and array.flags.carray:
+        return array  # `convert` takes four times as long to find that out.
+    return sides.convert(array, working_float(array.dtype))
 
 
-def _require_dense(dtype: DType, *arrays: Array) -> None:
+def require_dense(dtype: DType, *arrays: Array) -> None:
     """A kernel sees only addresses, so this is all that keeps it within the arrays."""
     for array in arrays:
         if not sides.is_dense(array, dtype) or sides.on_gpu(array) != sides.on_gpu(arrays[0]):

@@ -7,15 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import sides
+from actorcomm.arrays import _native, sides
 from actorcomm.arrays.devices import this_rank
-from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.dtypes import Array, DType
 
 BLOCK_THREADS = 256
 MAX_BLOCKS = 4096  # That fills any GPU. Beyond it, each thread takes several elements.
-PRELUDE = ("arithmetic", "halves")
+PRELUDE = ("arithmetic", "halves", "stored")
 C_FLOATS = {"float32": "float", "float64": "double"}
 REAL_VARIANTS = {name: {"REAL": c_type} for name, c_type in C_FLOATS.items()}
+# How a kernel is told at run time which floats an array holds.
+FORMATS = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3}
+
+
+def format_of(dtype: DType) -> int | None:
+    return FORMATS.get(dtype.type.__name__)  # `dtype.name` takes longer than a short loop.
 
 
 def working_on(arrays: Iterable[Array]) -> contextlib.AbstractContextManager[None]:
@@ -53,3 +59,24 @@ class Kernel:
                 options = self.options(variant)
                 self._compiled[variant] = gpu.cupy.RawKernel(self.source(), self.name, options)
             self._compiled[variant]((blocks,), (BLOCK_THREADS,), typed)
+
+
+class TwinKernel(Kernel):
+    """A kernel that works element by element, and its twin of the same name in `_native`.
+
+    Both take the same arguments, before which the CUDA one takes the length.
+    """
+
+    def __init__(self, name: str, variants: Mapping[str, Mapping[str, str]]) -> None:
+        super().__init__(name, variants)
+        self._on_host = getattr(_native, name)
+
+    def run(self, first: Array, *others: Array | float | None) -> None:
+        """On the side of `first`, whose type is the variant. A float is rounded to float32 if that
+        is the type, and None is a null pointer. The caller sees to it that the arrays fit."""
+        if not sides.on_gpu(first):
+            self._on_host(first, *others)
+            return
+        real = np.float32 if first.itemsize == 4 else np.float64
+        typed = (real(each) if type(each) is float else each for each in others)
+        self.launch(first.dtype.name, first.size, first.size, first, *typed)

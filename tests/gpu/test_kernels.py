@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.arrays import kernels, launch
+from actorcomm.arrays import kernels, launch, sums
 from actorcomm.arrays._native import KERNELS
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import by_name
@@ -85,7 +85,7 @@ def does_arithmetic(comm):
         kernels.add_at(on_gpu := cupy.asarray(total), cupy.asarray(indices), cupy.asarray(values))
         total[indices] += values
         assert_same_bits(on_gpu.get(), total, (real, index))
-    sums = []
+    norms = []
     for real, scale in [(REALS[0], 1), (REALS[0], 1e-41), (REALS[0], 1e30), (REALS[1], 1)]:
         for shapes in [[(0,)], [(), (0,), (5, 60)], [(3,), (300, 501), (70_000,)]]:
             arrays = [np.array(rng.normal(0, scale, shape), real) for shape in shapes]
@@ -94,13 +94,53 @@ def does_arithmetic(comm):
             assert this_rank.require().to_host[:2] == (before.copies + 1, before.bytes + 8)
             assert ours == kernels.sum_of_squares(arrays)
             flat = np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
-            sums.append((ours, math.fsum(flat**2)))
-    return sums
+            norms.append((ours, math.fsum(flat**2)))
+    return norms
 
 
 def test_division_scattering_and_norms_equal_the_hosts(jobs, gpus):
     for ours, exact in on_one_gpu(jobs, gpus, does_arithmetic):
         assert ours == pytest.approx(exact, rel=1e-13, abs=0)
+
+
+def keeps_sums(comm):
+    import cupy
+
+    from tests.arrays.test_sums import FIXED_POINTS, VALUE_TYPES, hard_to_round
+
+    np.seterr(all="ignore")
+    launch.MAX_BLOCKS, rng, spills = 2, np.random.default_rng(3), set()
+
+    def on_both_sides(function, *arguments):
+        on_gpu = [cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        function(*on_gpu)
+        function(*arguments)
+        for theirs, ours in zip(on_gpu, arguments, strict=True):
+            if isinstance(ours, np.ndarray):
+                assert_same_bits(theirs.get(), ours, (function, ours.dtype, ours.shape))
+
+    cases = [
+        np.asarray(awkward(rng, shape, dtype))
+        for dtype, shape in itertools.product(VALUE_TYPES[:-1], [(), (0,), (3, 211)])
+    ]
+    for values, is_first in itertools.product([*cases, hard_to_round()], (True, False)):
+        values, fixed = values.T, rng.integers(-(2**63), 2**63, values.T.shape)
+        for factor, limit in FIXED_POINTS:
+            spilled = np.zeros(1, np.int64)
+            on_both_sides(sums.add_fixed, fixed, values, factor, is_first, limit, spilled)
+            spills.add(int(spilled[0]))
+        for real in REALS:
+            total = awkward(rng, values.shape, real)
+            on_both_sides(sums.add_scaled, total, values, 1 / 3, is_first)
+            on_both_sides(sums.from_fixed, total, fixed, 1e-50)
+    with pytest.raises(ValueError, match="on one side of the bus"):
+        sums.add_scaled(cupy.zeros(3), np.zeros(3), 1, True)
+    assert this_rank.require().to_host.copies == this_rank.require().to_device.copies == 0
+    return spills
+
+
+def test_running_sums_equal_the_hosts(jobs, gpus):
+    assert on_one_gpu(jobs, gpus, keeps_sums) == {0, 1}
 
 
 @np.errstate(all="ignore")

@@ -1,47 +1,13 @@
-/* Each call checks its arrays' sizes, which is all that keeps the loops within them. */
 #include "codec_calls.h"
 
+#include "buffers.h"
 #include "codecs.h"
 
-#define MAX_ARRAYS 4
-#define LONG_BYTES (256 << 10) /* A shorter loop ends sooner than the GIL would come back. */
-
-/* A call's arrays. The first is of floats, and its type picks the loops. */
-typedef struct {
-    Py_buffer at[MAX_ARRAYS];
-    PyThreadState *thread;
-} Arrays;
-
-static size_t size_of(const Py_buffer *array) { return (size_t)(array->len / array->itemsize); }
-
-static int holds(const Py_buffer *array, Py_ssize_t itemsize, size_t size) {
-    return array->itemsize == itemsize && size_of(array) == size &&
-           (!size || (uintptr_t)array->buf % (size_t)itemsize == 0);
+/* `begin`, which gives the loops for the first array's type, or NULL. */
+static const Codecs *begin_codecs(Arrays *arrays, int fits) {
+    if (!begin(arrays, fits)) return NULL;
+    return is_double(arrays->at) ? &codecs_double : &codecs_float;
 }
-
-static int is_like(const Py_buffer *array, const Py_buffer *floats, size_t size) {
-    return holds(array, floats->itemsize, size);
-}
-
-/* NULL, with the error set, unless the arrays fit. `end` must follow either way. */
-static const Codecs *begin(Arrays *arrays, int fits) {
-    Py_buffer *floats = arrays->at;
-    int is_double = floats->itemsize == sizeof(double);
-    if (!fits || !holds(floats, is_double ? sizeof(double) : sizeof(float), size_of(floats))) {
-        PyErr_SetString(PyExc_ValueError, "the arrays' types or sizes do not fit together");
-        return NULL;
-    }
-    if (floats->len > LONG_BYTES) arrays->thread = PyEval_SaveThread();
-    return is_double ? &codecs_double : &codecs_float;
-}
-
-static int end(Arrays *arrays) {
-    if (arrays->thread) PyEval_RestoreThread(arrays->thread);
-    for (int i = 0; i < MAX_ARRAYS; i++) PyBuffer_Release(&arrays->at[i]);
-    return !PyErr_Occurred();
-}
-
-static PyObject *end_with_none(Arrays *arrays) { return end(arrays) ? Py_NewRef(Py_None) : NULL; }
 
 static PyObject *owe(PyObject *module, PyObject *args) {
     Arrays a = {0};
@@ -50,7 +16,7 @@ static PyObject *owe(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "w*y*d|y*:owe", out, values, &scale, residual)) return NULL;
     size_t size = size_of(out);
     int fits = is_like(values, out, size) && (!residual->obj || is_like(residual, out, size));
-    const Codecs *codecs = begin(&a, fits);
+    const Codecs *codecs = begin_codecs(&a, fits);
     if (codecs) energy = codecs->owe(out->buf, values->buf, scale, residual->buf, size);
     return end(&a) ? PyFloat_FromDouble(energy) : NULL;
 }
@@ -58,7 +24,7 @@ static PyObject *owe(PyObject *module, PyObject *args) {
 static PyObject *energy(PyObject *module, PyObject *args) {
     Arrays a = {0};
     if (!PyArg_ParseTuple(args, "y*:energy", a.at)) return NULL;
-    const Codecs *codecs = begin(&a, 1);
+    const Codecs *codecs = begin_codecs(&a, 1);
     double total = codecs ? codecs->energy(a.at->buf, size_of(a.at)) : 0;
     return end(&a) ? PyFloat_FromDouble(total) : NULL;
 }
@@ -69,7 +35,7 @@ static PyObject *between(PyObject *module, PyObject *args) {
     unsigned long long low, high;
     if (!PyArg_ParseTuple(args, "w*y*KK:between", places, values, &low, &high)) return NULL;
     size_t room = size_of(places), found = 0;
-    const Codecs *codecs = begin(&a, holds(places, sizeof(int64_t), room));
+    const Codecs *codecs = begin_codecs(&a, holds(places, sizeof(int64_t), room));
     if (codecs) found = codecs->between(places->buf, room, values->buf, size_of(values), low, high);
     return end(&a) ? PyLong_FromSize_t(found) : NULL;
 }
@@ -85,7 +51,7 @@ static PyObject *add_at(PyObject *module, PyObject *args) {
         uint32_t place = ((const uint32_t *)places->buf)[i];
         last = place > last ? place : last;
     }
-    const Codecs *codecs = begin(&a, fits && (!count || last < size_of(total)));
+    const Codecs *codecs = begin_codecs(&a, fits && (!count || last < size_of(total)));
     if (codecs) codecs->add_at(total->buf, places->buf, values->buf, count);
     return end_with_none(&a);
 }
@@ -105,7 +71,7 @@ static PyObject *quantize(PyObject *module, PyObject *args) {
     long long seed;
     if (!PyArg_ParseTuple(args, "w*w*y*niL:quantize", codes, scales, values, &block, &bits, &seed))
         return NULL;
-    const Codecs *codecs = begin(&a, is_quantized(&a, block, bits));
+    const Codecs *codecs = begin_codecs(&a, is_quantized(&a, block, bits));
     if (codecs)
         codecs->quantize(codes->buf, scales->buf, values->buf, size_of(values), block, bits, seed);
     return end_with_none(&a);
@@ -118,7 +84,7 @@ static PyObject *dequantize(PyObject *module, PyObject *args) {
     int bits, sign;
     if (!PyArg_ParseTuple(args, "w*y*y*nii:dequantize", out, codes, scales, &block, &bits, &sign))
         return NULL;
-    const Codecs *codecs = begin(&a, is_quantized(&a, block, bits));
+    const Codecs *codecs = begin_codecs(&a, is_quantized(&a, block, bits));
     if (codecs)
         codecs->dequantize(out->buf, codes->buf, scales->buf, size_of(out), block, bits, sign);
     return end_with_none(&a);
@@ -129,7 +95,7 @@ static PyObject *narrow(PyObject *module, PyObject *args) {
     Py_buffer *values = a.at, *halves = a.at + 1;
     int is_brain;
     if (!PyArg_ParseTuple(args, "w*y*p:narrow", halves, values, &is_brain)) return NULL;
-    const Codecs *codecs = begin(&a, holds(halves, sizeof(uint16_t), size_of(values)));
+    const Codecs *codecs = begin_codecs(&a, holds(halves, sizeof(uint16_t), size_of(values)));
     if (codecs) codecs->narrow(halves->buf, values->buf, size_of(values), is_brain);
     return end_with_none(&a);
 }
@@ -139,7 +105,7 @@ static PyObject *widen(PyObject *module, PyObject *args) {
     Py_buffer *out = a.at, *halves = a.at + 1;
     int is_brain, sign;
     if (!PyArg_ParseTuple(args, "w*y*pi:widen", out, halves, &is_brain, &sign)) return NULL;
-    const Codecs *codecs = begin(&a, holds(halves, sizeof(uint16_t), size_of(out)));
+    const Codecs *codecs = begin_codecs(&a, holds(halves, sizeof(uint16_t), size_of(out)));
     if (codecs) codecs->widen(out->buf, halves->buf, size_of(out), is_brain, sign);
     return end_with_none(&a);
 }
@@ -161,7 +127,7 @@ static PyObject *project(PyObject *module, PyObject *args) {
         return NULL;
     size_t rows, columns;
     Py_buffer *left = on_rows ? out : basis, *right = on_rows ? basis : out;
-    const Codecs *codecs = begin(&a, are_factors(matrix, left, right, rank, &rows, &columns));
+    const Codecs *codecs = begin_codecs(&a, are_factors(matrix, left, right, rank, &rows, &columns));
     if (codecs) codecs->project(out->buf, basis->buf, matrix->buf, rank, rows, columns, on_rows);
     return end_with_none(&a);
 }
@@ -174,7 +140,7 @@ static PyObject *outer(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "w*y*y*ni:outer", out, left, right, &rank, &sign)) return NULL;
     size_t rows, columns;
     double energy = 0;
-    const Codecs *codecs = begin(&a, are_factors(out, left, right, rank, &rows, &columns));
+    const Codecs *codecs = begin_codecs(&a, are_factors(out, left, right, rank, &rows, &columns));
     if (codecs) energy = codecs->outer(out->buf, left->buf, right->buf, rank, rows, columns, sign);
     return end(&a) ? PyFloat_FromDouble(energy) : NULL;
 }
@@ -195,7 +161,7 @@ static PyObject *sum_runs(PyObject *module, PyObject *args) {
     int fits = width >= 0 && starts->len && are_within(order, count) &&
                are_within(starts, count + 1) && size_of(out) == runs * width &&
                is_like(rows, out, count * width);
-    const Codecs *codecs = begin(&a, fits);
+    const Codecs *codecs = begin_codecs(&a, fits);
     if (codecs) codecs->sum_runs(out->buf, rows->buf, order->buf, starts->buf, runs, width);
     return end_with_none(&a);
 }

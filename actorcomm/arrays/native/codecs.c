@@ -11,11 +11,8 @@
 #error "codes are packed as little-endian words"
 #endif
 
-#define STRETCH 256 /* elements that are worked on at a time, in the cache's first level */
-#define LANES 16    /* of a sum, whose order the compiler may not change by itself */
+#define LANES 16        /* of a sum, whose order the compiler may not change by itself */
 #define DEPENDENT 1e-13 /* Of a vector that earlier ones leave so little, only rounding is left. */
-
-INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 /* As compression/noise.py has it. */
 INLINE uint32_t noise(uint32_t seed, uint32_t index) {

@@ -10,6 +10,7 @@
 #include "kernels.h"
 #include "lane.h"
 #include "link_type.h"
+#include "step_calls.h"
 
 #define BUFFERS_ON_STACK 8
 #define LONG_COPY_BYTES (4 << 20)
@@ -216,7 +217,7 @@ static int add_owned(PyObject *module, const char *name, PyObject *value) {
 }
 
 static int fill_module(PyObject *module) {
-    if (PyModule_AddFunctions(module, codec_calls) ||
+    if (PyModule_AddFunctions(module, codec_calls) || PyModule_AddFunctions(module, step_calls) ||
         add_owned(module, "Lane", PyType_FromSpec(&Lane_spec)) ||
         add_owned(module, "Link", PyType_FromSpec(&Link_spec)) ||
         PyModule_AddIntConstant(module, "PIPES_BYTES", 2 * sizeof(Pipe)) ||

@@ -2,6 +2,7 @@
 #ifndef ACTORCOMM_VECTORS_H
 #define ACTORCOMM_VECTORS_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 /* The loader picks the widest version that this processor runs. That needs glibc's ifunc. */
@@ -20,5 +21,12 @@
 
 /* Unrolled before it is vectorised, a short loop would stay scalar. */
 #define LOOP _Pragma("GCC unroll 1")
+
+/* A loop whose rounds do not depend on each other. */
+#define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
+
+#define STRETCH 256 /* elements that are worked on at a time, in the cache's first level */
+
+INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 #endif
