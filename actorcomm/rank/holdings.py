@@ -35,6 +35,7 @@ class Holdings:
         self.ledger = Ledger()
         self.restored: Restored | None = None
         self.earlier_stats: Stats | None = None
+        self.trainers_folders: dict[str, object] = {}  # by real path, with who saves there
         self._transport = transport
 
     def keys_of(self, group: Group) -> Keys:

@@ -5,10 +5,11 @@ whole. A rank that joins late takes no part: the job has moved on, and `sync` br
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from actorcomm import storage
 from actorcomm.comm import offers
@@ -19,7 +20,13 @@ from actorcomm.compression.keys import Residual, merge
 from actorcomm.errors import CheckpointError
 from actorcomm.protocol.messages import JOB, Group
 from actorcomm.rank.holdings import Holdings, Restored, revive
-from actorcomm.rank.saving import IO_ERRORS, MAX_NAMED_PROBLEMS, explain, list_problems
+from actorcomm.rank.saving import (
+    IO_ERRORS,
+    MAX_NAMED_PROBLEMS,
+    explain,
+    list_problems,
+    speaks_for_node,
+)
 from actorcomm.rank.stats import Stats, from_plain
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.storage import Checkpoint, Damaged
@@ -27,7 +34,9 @@ from actorcomm.storage import Checkpoint, Damaged
 log = logging.getLogger("actorcomm")
 
 SIGNATURE = "connect(restore=...)"
+TRAINERS_PART = "trainer"  # Only a trainer's checkpoints have it.
 
+T = TypeVar("T")
 Seats = list[tuple[int, int, str]]  # each member's rank, its node, and `Holdings.seat`
 
 
@@ -58,7 +67,8 @@ def restoring(engine: Engine, holdings: Holdings, folder: Path) -> Pending:
         for name in sorted(set().union(*listings), key=storage.age_of):
             if not engine.standing.is_running:  # The view change should not wait for the disk.
                 yield Interruption()
-            share, verdict = _try(folder / name, party, engine.standing.ranks_of(()))
+            read = partial(_read, party=party, job=engine.standing.ranks_of(()))
+            share, verdict = try_reading(folder / name, read)
             verdicts = yield from offers.tell(SIGNATURE, verdict, party)
             damages, problems, manifests = zip(*verdicts, strict=True)
             if any(problems):
@@ -80,32 +90,37 @@ def restoring(engine: Engine, holdings: Holdings, folder: Path) -> Pending:
     return Pending(Operation(SIGNATURE), procedure, outlasts_losses=True)
 
 
-def _try(path: Path, party: Party, job: Sequence[int]) -> tuple[_Share | None, tuple[str, ...]]:
+def try_reading(path: Path, read: Callable[[Checkpoint], T]) -> tuple[T | None, tuple[str, ...]]:
     """The verdict holds the damage, any other problem, and what tells this checkpoint apart."""
     try:
         checkpoint = Checkpoint(path)
-        return _read(checkpoint, party, job), ("", "", checkpoint.checksum)
+        return read(checkpoint), ("", "", checkpoint.checksum)
     except Damaged as error:
         return None, (str(error), "", "")
     except IO_ERRORS as error:
         return None, ("", explain(error), "")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        return None, (f"{path} was not written by checkpoint(): {error!r}", "", "")
+        return None, (f"{path} was not written by actorcomm: {error!r}", "", "")
 
 
 def _read(checkpoint: Checkpoint, party: Party, job: Sequence[int]) -> _Share:
+    if TRAINERS_PART in checkpoint.manifest.parts:
+        raise CheckpointError(
+            f"{checkpoint.path} is a trainer's. Pass its folder to the trainer as checkpoint_dir, "
+            "and not to connect()"
+        )
     saved, me = checkpoint.read("job"), party.ranks[party.place]
     seats = [(each["rank"], each["node"], each["seat"]) for each in saved["members"]]
     links = {_group(each): LinkHistory(each["links"]) for each in saved["groups"]}
     state = checkpoint.read("state", revive) if "state" in checkpoint.manifest.parts else None
     share = _Share(checkpoint.manifest.step, state, seats, links)
     before, inherited = [rank for rank, _, _ in seats], []
-    for rank in _bequeathers(before, party.ranks, me):
+    for rank in bequeathers(before, party.ranks, me):
         part = checkpoint.read(f"rank-{rank}")
         if rank == me:
             share.stats = from_plain(part["stats"])
         for each in part["groups"]:
-            group, kept = _group(each), [*map(_residual, each["residuals"])]
+            group, kept = _group(each), [*map(as_residual, each["residuals"])]
             if group == JOB:
                 inherited += kept
             elif rank == me and set(group.ranks) <= set(job):
@@ -116,7 +131,7 @@ def _read(checkpoint: Checkpoint, party: Party, job: Sequence[int]) -> _Share:
     return share
 
 
-def _bequeathers(before: Sequence[int], now: Sequence[int], me: int) -> list[int]:
+def bequeathers(before: Sequence[int], now: Sequence[int], me: int) -> list[int]:
     """Whose parts this member reads. Each has one heir: its own rank, or else the least laden."""
     old, new = set(before), set(now)
     heirs = sorted(now, key=old.__contains__)
@@ -124,7 +139,7 @@ def _bequeathers(before: Sequence[int], now: Sequence[int], me: int) -> list[int
     return [me] * (me in old) + orphans[heirs.index(me) :: len(heirs)]
 
 
-def _residual(saved: dict[str, Any]) -> Residual:
+def as_residual(saved: dict[str, Any]) -> Residual:
     """Without what a later release may have added."""
     return Residual(**{name: saved[name] for name in Residual._fields if name in saved})
 
@@ -147,12 +162,14 @@ def _take_over(
 
 
 def _warn(party: Party, path: Path, share: _Share, skipped: dict[Path, str]) -> None:
-    nodes = party.planner.network.nodes
-    if nodes.index(nodes[party.place]) == party.place:  # Once in each node's output is enough.
-        for damaged, where in skipped.items():
-            log.warning("checkpoint %s is damaged %s; falling back to %s", damaged, where, path)
+    warn_of_damage(party, skipped.items(), path)
     for whose in share.dropped:
         log.warning("the residuals of %s are dropped, since this job lacks one of those", whose)
+
+
+def warn_of_damage(party: Party, skipped: Iterable[tuple[object, str]], instead: object) -> None:
+    for damaged, where in skipped if speaks_for_node(party) else ():
+        log.warning("checkpoint %s is damaged %s; falling back to %s", damaged, where, instead)
 
 
 def _refusal(folder: Path, why: str) -> Raised:

@@ -18,6 +18,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Interruption, Party, Pending, Raised, Steps
 from actorcomm.compression.keys import Residual
 from actorcomm.errors import (
+    ActorcommError,
     CheckpointError,
     InvalidArgument,
     MembershipChanged,
@@ -54,6 +55,13 @@ class _Save:
         self._step = engine.standing.step if step is None else step
         self._engine, self._holdings = engine, holdings
         self._folder = storage.as_folder("path", path)
+        if (
+            holdings.trainers_folders
+            and os.path.realpath(self._folder) in holdings.trainers_folders
+        ):
+            raise InvalidArgument(
+                f"{self._folder} is a trainer's checkpoint_dir; give checkpoint() another folder"
+            )
         self._keep = None if keep is None else require_count("keep", keep, 1)
         self._state = None if state is None else storage.flatten(state, "state", adopt)
         # Groups have orders of their own, so only the call itself is a moment that all share.
@@ -148,13 +156,7 @@ class _Save:
             storage.prune(self._folder, self._keep, self._damaged)
 
     def _attempt(self, work: Callable[[], object] | None) -> Steps:
-        """Returns its result and its problem."""
-        if not self._engine.standing.is_running:  # The view change should not wait for the disk.
-            yield Interruption()
-        try:
-            return (work() if work else None), ""
-        except IO_ERRORS as error:
-            return None, explain(error)
+        return attempt(self._engine, work)
 
     def _tell(self, value: object, party: Party) -> Steps:
         return offers.tell(self._signature, value, party)
@@ -202,10 +204,26 @@ def _open_groups(holdings: Holdings) -> dict[Group, list[Residual]]:
     return groups
 
 
+def attempt(engine: Engine, work: Callable[[], object] | None) -> Steps:
+    """Work on the disk between two exchanges. Returns its result and its problem."""
+    if not engine.standing.is_running:  # The view change should not wait for the disk.
+        yield Interruption()
+    try:
+        return (work() if work else None), ""
+    except IO_ERRORS as error:
+        return None, explain(error)
+
+
+def speaks_for_node(party: Party) -> bool:
+    """For a warning that all have, of which one in each node's output is enough."""
+    nodes = party.planner.network.nodes
+    return nodes.index(nodes[party.place]) == party.place
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return str(error) if isinstance(error, CheckpointError) else describe_reason(error)
+    return str(error) if isinstance(error, ActorcommError) else describe_reason(error)
 
 
 def list_problems(ranks: Sequence[int], problems: Sequence[str]) -> str:

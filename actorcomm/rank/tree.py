@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from actorcomm.compression.actor import Compressor
 from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed, describe_reason
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
+from actorcomm.rank.errands import Errands
 from actorcomm.rank.holdings import Holdings
 from actorcomm.rank.outreach import Outreach
 from actorcomm.rank.probes import Probes
@@ -59,10 +60,11 @@ class RankTree:
         self._venue, self._settings = venue, settings
         self._library = LibraryChoice(settings.terms.transport, venue.open_library)
         self.holdings = Holdings(settings.terms.transport)
+        self.errands = Errands(settings.op_timeout)
         self._communicator: Ref[Any] | None = None
-        self._leaving = asyncio.Event()
+        self._leaving, self._interrupted = asyncio.Event(), asyncio.Event()
         self._cause: BaseException | None = None
-        self._forsaken = False
+        self._is_out = False  # of the job
         self._asked: set[Operation[Any]] = set()
         self._thread = LoopThread("actorcomm")
         self.joined: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -71,7 +73,12 @@ class RankTree:
 
     def ask(self, actor: str, message: object) -> Operation[Any]:
         """Call one of the actors from any thread, through any restarts."""
-        operation: Operation[Any] = Operation(f"a message to the {actor}")
+        name = f"a message to the {actor}"
+        return self.perform(name, lambda: call_until_answered(self.supervisor[actor], message))
+
+    def perform(self, name: str, work: Callable[[], Coroutine[Any, Any, Any]]) -> Operation[Any]:
+        """Run it on the rank's loop, from any thread."""
+        operation: Operation[Any] = Operation(name)
         operation._seen = True
 
         def answer(call: concurrent.futures.Future[Any]) -> None:
@@ -81,17 +88,16 @@ class RankTree:
                 operation._finish(None if error else call.result(), error)
 
         self._asked.add(operation)
-        if self._forsaken or self.left.done():
+        if self._is_out or self.left.done():
             self._fail_asked()
         else:
-            call = call_until_answered(self.supervisor[actor], message)
-            self._thread.submit(call).add_done_callback(answer)
+            self._thread.submit(work()).add_done_callback(answer)
         return operation
 
     def leave(self, cause: BaseException | None) -> None:
         """Begin to leave, from any thread: at once with a cause, or else when the queue is empty.
 
-        `left` is done when peers no longer need this rank.
+        `left` is done when peers no longer need this rank, and its errands have ended.
         """
         self._on_loop(self._begin_leaving, cause)
 
@@ -102,7 +108,7 @@ class RankTree:
     def forsake(self, error: Disconnected) -> None:
         """In a forked child: never wake the loop, whose descriptor is the parent's too."""
         self._communicator = None
-        self._forsaken = True
+        self._is_out = True
         self.engine.forsake(error)
 
     def _fail_asked(self) -> None:
@@ -114,6 +120,8 @@ class RankTree:
             self._thread.loop.call_soon_threadsafe(action, *args)
 
     def _begin_leaving(self, cause: BaseException | None) -> None:
+        if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError):
+            self._interrupted.set()
         newest = self.engine.newest()
         if cause is None and newest and newest._on_done(lambda: self.leave(None)):
             return
@@ -154,6 +162,17 @@ class RankTree:
             if self.joined.done():
                 raise
             self.joined.set_exception(error)
+        self._is_out = True
+        await self._finish_errands()
+
+    async def _finish_errands(self) -> None:
+        """After leaving, so that no peer waits for this rank's disk."""
+        ends = self.errands.wait_for_all(), self._interrupted.wait()
+        tasks = [asyncio.ensure_future(end) for end in ends]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        self.errands.warn_of_uncollected()
 
     def _build(
         self, uplink: Uplink, workers: dict[str, Worker], group_workers: dict[Channel, Worker]

@@ -5,17 +5,17 @@ import errno
 import fcntl
 import logging
 import os
-import re
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from actorcomm.errors import CheckpointError
-from actorcomm.storage import folder, manifest, outline
+from actorcomm.storage import files, folder, manifest, outline
 from actorcomm.storage.manifest import MANIFEST, Manifest, Seal, file_of
 from actorcomm.storage.reading import check_size, seal_of
 
@@ -38,18 +38,30 @@ class Draft:
     @classmethod
     def begin(cls, parent: Path, view: int, step: int) -> Self:
         """It first makes room, by removing what unfinished saves have left."""
-        _make_folder(parent)
+        return cls._make(parent, None, lambda: folder.new_name(parent, view, step))
+
+    @classmethod
+    def begin_or_join(cls, parent: Path, name: str) -> Self:
+        """For writers that have agreed on a name, and come in any order."""
+        return cls._make(parent, name + folder.DRAFT, lambda: name)
+
+    @classmethod
+    def _make(cls, parent: Path, spared: str | None, name: Callable[[], str]) -> Self:
+        def leftovers() -> list[Path]:
+            return [path for path in folder.leftovers(parent) if path.name != spared]
+
+        files.make_folder(parent)
         lock = _Lock(parent)
         try:
             if lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB):
-                for path in folder.leftovers(parent):
+                for path in leftovers():
                     folder.remove(path)
-            if not lock.take(fcntl.LOCK_SH) and (left := folder.leftovers(parent)):
+            if not lock.take(fcntl.LOCK_SH) and (left := leftovers()):
                 log.warning(
                     "%s has no locks, so remove %s yourself if unused", parent, left[0].name
                 )
-            draft = cls(parent, folder.new_name(parent, view, step), lock)
-            draft._path.mkdir()
+            draft = cls(parent, name(), lock)
+            draft._path.mkdir(exist_ok=spared is not None)
         except BaseException:
             lock.close()
             raise
@@ -70,20 +82,27 @@ class Draft:
         self, part: str, value: outline.Flat, fetch: Callable[[Any], outline.Array] = np.asarray
     ) -> Seal:
         """The part is on the disk when it returns. `fetch` brings an array to the host."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
         if (file := self._path / file_of(part)).exists():
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(file))
-        try:
-            save_file(outline.as_tensors(value, fetch), file)
-        except SafetensorError as error:  # Only its text has the cause.
-            if found := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1])), str(file)) from None
-            raise CheckpointError(f"{file}: {error}") from None
-        _follow_umask(file)
-        _sync(file)
+        files.write_tensors(file, outline.as_tensors(value, fetch))
         return seal_of(file)
+
+    def hand_in(self, seals: Mapping[str, Seal], parts: Sequence[str]) -> dict[str, Seal] | None:
+        """For writers that do not talk. Of those who write the `parts`, one gets all their seals.
+
+        That is the last to hand in its own, and it is then to publish.
+        """
+        for part, seal in seals.items():
+            (text := self._path / f"{part}.new").write_bytes(msgspec.json.encode(seal))
+            text.replace(self._path / f"{part}.seal")
+        slips = {part: self._path / f"{part}.seal" for part in sorted(parts)}
+        try:
+            found = {part: slip.read_bytes() for part, slip in slips.items()}
+            for slip in slips.values():  # Of two that have found all, only one removes the first.
+                slip.unlink()
+        except FileNotFoundError:
+            return None
+        return {part: msgspec.json.decode(text, type=Seal) for part, text in found.items()}
 
     def publish(self, content: Manifest) -> None:
         """Once all parts are written. It may be repeated, if the one who tried has died."""
@@ -93,11 +112,11 @@ class Draft:
             # Never in place, since a publisher that is taken for dead may yet rename the draft.
             text = self._path / f"{MANIFEST}.{secrets.token_hex(4)}"
             text.write_bytes(manifest.encode(content))
-            _sync(text)
+            files.sync(text)
             text.replace(self._path / MANIFEST)
-            _sync(self._path)
+            files.sync(self._path)
             self._path.rename(self.published)
-        _sync(self.published.parent)
+        files.sync(self.published.parent)
 
     def discard(self) -> None:
         """It leaves a published one alone."""
@@ -128,30 +147,3 @@ class _Lock:
             with contextlib.suppress(OSError):
                 self.take(fcntl.LOCK_UN)  # A forked child would otherwise keep it.
                 self._close()
-
-
-def _make_folder(path: Path) -> None:
-    missing = [each for each in (path, *path.parents) if not each.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    for each in missing:
-        _sync(each.parent)
-
-
-def _follow_umask(file: Path) -> None:
-    """safetensors makes files that only their owner can read."""
-    try:
-        file.chmod(file.parent.stat().st_mode & 0o666)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):  # It has no modes.
-            raise
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL or not path.is_dir():  # Some cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

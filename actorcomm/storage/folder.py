@@ -58,9 +58,21 @@ def age_of(name: str) -> tuple[int, str]:
 
 
 def new_name(folder: Path, view: int, step: int) -> str:
-    """Its random end tells it from one that another job takes at the same moment."""
+    return name_of(highest_number(folder) + 1, view, step, new_token())
+
+
+def name_of(number: int, view: int, step: int, token: str) -> str:
+    return f"{number:06}-view{view}-step{step}-{token}"
+
+
+def new_token() -> str:
+    """It tells a name from one that another job takes at the same moment."""
+    return secrets.token_hex(4)
+
+
+def highest_number(folder: Path) -> int:
     taken = (int(match[1]) for match in map(_NAME.fullmatch, os.listdir(folder)) if match)
-    return f"{max(taken, default=0) + 1:06}-view{view}-step{step}-{secrets.token_hex(4)}"
+    return max(taken, default=0)
 
 
 def prune(folder: Path, keep: int, damaged: Collection[str] = ()) -> None:

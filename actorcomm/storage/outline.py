@@ -21,7 +21,7 @@ MAX_DEPTH = 100
 MAX_NAME_CHARACTERS = 200
 MAX_EXACT_INT = 1 << 53  # Other readers of JSON would round larger ones.
 OUTLINE = "__outline__"
-_TYPED = (
+TYPED = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("bfloat16", "float16", "float32", "float64", "complex64"),
 )
@@ -59,7 +59,7 @@ def as_tensors(flat: Flat, fetch: Callable[[Any], Array]) -> dict[str, Array]:
     tensors = {OUTLINE: np.frombuffer(flat.outline, np.uint8)}
     for name, source in flat.arrays.items():
         array = np.asarray(fetch(source), _native(source.dtype), order="C")
-        tensors[name] = array if array.dtype.name in _TYPED else array.reshape(-1).view(np.uint8)
+        tensors[name] = array if array.dtype.name in TYPED else array.reshape(-1).view(np.uint8)
     return tensors
 
 
@@ -94,7 +94,7 @@ def rebuild(tensors: Mapping[str, Array], revive: Revive) -> Any:
 
 def _array(tensors: Mapping[str, Array], content: Mapping[str, Any]) -> Array:
     tensor, dtype = tensors[content["name"]], content["dtype"]
-    if dtype in _TYPED:
+    if dtype in TYPED:
         return tensor
     if dtype not in _RAW.values() and dtype not in _LONG:
         raise ValueError(f"it holds an array of the unknown type {dtype!r}")
@@ -153,7 +153,7 @@ class _Writer:
 
     def _array(self, array: Any, keys: tuple[object, ...]) -> dict[str, object]:
         dtype = _native(array.dtype)
-        if (kind := dtype.name if dtype.name in _TYPED else _RAW.get(dtype)) is None:
+        if (kind := dtype.name if dtype.name in TYPED else _RAW.get(dtype)) is None:
             raise InvalidArgument(
                 f"{self._path(keys)} has the dtype {dtype}, which cannot be saved. Convert it with "
                 "astype() to a bool, integer, float, bfloat16 or complex type."
