@@ -5,9 +5,9 @@ from setuptools import Extension, setup
 NATIVE = "actorcomm/arrays/native"
 PARTS = (
     *("codec_calls", "codecs", "kernels", "lane", "link", "link_type"),
-    *("step_calls", "sums", "traffic"),
+    *("step_calls", "sums", "traffic", "updates"),
 )
-HEADERS = (*PARTS, "buffers", "codecs_of_real", "halves", "stored", "vectors")
+HEADERS = (*PARTS, "buffers", "codecs_of_real", "halves", "stored", "updates_of_real", "vectors")
 
 setup(
     ext_modules=[
@@ -17,12 +17,12 @@ setup(
             depends=[f"{NATIVE}/{name}.h" for name in HEADERS],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
-            # A fused multiply-add would make results depend on the processor.
             extra_compile_args=[
                 "-O3",
                 "-g0",
                 "-std=gnu11",
-                "-ffp-contract=off",
+                "-ffp-contract=off",  # A fused multiply-add would round unlike other processors.
+                "-fno-math-errno",  # A square root that sets errno cannot be vectorised.
                 "-Wall",
                 "-fvisibility=hidden",
             ],

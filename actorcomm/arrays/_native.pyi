@@ -58,7 +58,7 @@ def sum_runs(out: object, rows: object, order: object, starts: object, width: in
 def orthonormalise(vectors: object, count: int, /) -> None:
     """Of float64, in place. One that depends on earlier ones becomes zero."""
 
-# The loops of sums.py, over dense arrays. A `format` is one of `launch.FORMATS`.
+# The loops of sums.py and the update rules, over dense arrays. A `format` is from `launch.FORMATS`.
 
 def add_scaled(
     total: object, values: object, format: int, factor: float, is_first: int, /
@@ -76,6 +76,12 @@ def add_fixed(
 def from_fixed(total: object, out: object, format: int, factor: float, /) -> None: ...
 def sum_of_squares(arrays: tuple[object, ...], rows: int, columns: int, /) -> float:
     """Of dense float32 or float64, by way of `rows * columns` running totals in float64."""
+
+def sgd(gradient: object, weights: object, format: int, scale: float, /, *rule: object) -> None:
+    """The rest are the rule's `kernel_arguments`, which native/updates.h names."""
+
+def adam(gradient: object, weights: object, format: int, scale: float, /, *rule: object) -> None:
+    """Likewise."""
 
 @final
 class Link:

@@ -78,5 +78,6 @@ class TwinKernel(Kernel):
             self._on_host(first, *others)
             return
         real = np.float32 if first.itemsize == 4 else np.float64
-        typed = (real(each) if type(each) is float else each for each in others)
+        given = (0 if each is None else each for each in others)  # An Index is a pointer's size.
+        typed = (real(each) if type(each) is float else each for each in given)
         self.launch(first.dtype.name, first.size, first.size, first, *typed)

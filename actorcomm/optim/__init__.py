@@ -1,5 +1,6 @@
 """Update rules for dicts of arrays, and the actor that applies them."""
 
-from actorcomm.optim.rules import SGD, AdamW
+from actorcomm.optim.adam import Adam, AdamW, AveragedAdam
+from actorcomm.optim.sgd import SGD
 
-__all__ = ["SGD", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "AveragedAdam"]

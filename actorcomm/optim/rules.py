@@ -1,24 +1,19 @@
-"""The update rules. They match torch's of the same names, and hold settings but no state."""
+"""What all update rules share. A rule holds settings, and its state is passed to it."""
 
-import math
+import contextlib
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
-
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
 
 from actorcomm.arrays import sides
-from actorcomm.arrays.dtypes import Array
-from actorcomm.arrays.launch import C_FLOATS, Kernel
-from actorcomm.errors import InvalidArgument, require_number
+from actorcomm.arrays.dtypes import Array, working_float
+from actorcomm.arrays.kernels import dense_reals
+from actorcomm.arrays.launch import TwinKernel, format_of
+from actorcomm.errors import InvalidArgument
 
 Moments = dict[str, Array]
-
-_VARIANTS = {
-    f"{weight}:{real}": {"WEIGHT": C_FLOATS[weight], "REAL": C_FLOATS[real]}
-    for weight, real in [("float32", "float32"), ("float32", "float64"), ("float64", "float64")]
-}
-_SGD, _ADAMW = Kernel("sgd", _VARIANTS), Kernel("adamw", _VARIANTS)
+KernelArguments = tuple[Array | float | None, ...]
 
 
 @dataclass
@@ -26,11 +21,13 @@ class Rule(ABC):
     """Works element by element. Settings such as `lr` may be changed between steps.
 
     `update` is written with numpy's functions, which hand CuPy arrays on to CuPy, so a rule runs on
-    the GPU as it is. A `kernel` does the same in one pass, and to the bit: CuPy's own functions
-    flush float32 subnormals to zero.
+    the GPU as it is. A `kernel` does the same in one pass, and gives numpy's bits on both sides:
+    CuPy's own functions flush float32 subnormals to zero.
     """
 
-    kernel: ClassVar[Kernel | None] = None
+    kernel: ClassVar[TwinKernel | None] = None
+
+    lr: float = 1e-3
 
     @abstractmethod
     def check(self) -> None:
@@ -38,26 +35,30 @@ class Rule(ABC):
 
     @abstractmethod
     def update(self, weights: Array, gradient: Array, moments: Moments, count: int) -> None:
-        """Apply update number `count`, from 1, in place. It may use `gradient` as scratch space."""
+        """Apply update number `count`, from 1, in place. It may use `gradient` as scratch space.
 
-    def kernel_arguments(
-        self, weights: Array, gradient: Array, moments: Moments, count: int
-    ) -> tuple[Any, ...]:
-        """Those that follow the weights, the gradient, their length and the scale."""
+        That is dense float32 or float64, and at least as wide as the weights.
+        """
+
+    def kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
+        """Those that follow the gradient, the weights, their format and the scale."""
         raise NotImplementedError
 
     def apply(
         self, weights: Array, gradient: Array, scale: float, moments: Moments, count: int
     ) -> None:
-        """`update` with `scale * gradient`."""
-        if self.kernel is None or not sides.on_gpu(weights):
-            gradient *= scale
+        """`update` with `scale * gradient`, for weights of any layout and any type of float."""
+        _require_pair(weights, gradient)
+        gradient = dense_reals(gradient)
+        if gradient.itemsize < weights.itemsize:
+            gradient = sides.convert(gradient, working_float(weights.dtype))
+        if self.kernel is None:
+            gradient *= float(scale)
             self.update(weights, gradient, moments, count)
             return
-        dense, gradient = sides.convert(weights), sides.convert(gradient)
-        common = (dense, gradient, dense.size, gradient.dtype.type(scale))
-        own = self.kernel_arguments(dense, gradient, moments, count)
-        self.kernel.launch(f"{dense.dtype.name}:{gradient.dtype.name}", dense.size, *common, *own)
+        dense = dense_reals(weights) if weights.itemsize > 2 else sides.convert(weights)
+        own = self.kernel_arguments(gradient, moments, count)
+        self.kernel.run(gradient, dense, format_of(dense.dtype), float(scale), *own)
         if dense is not weights:
             sides.copy(weights, dense)
 
@@ -69,103 +70,40 @@ class Rule(ABC):
             cls.kernel = None  # The one that it inherits computes something else.
 
 
-def _moment(moments: Moments, name: str, like: Array) -> Array:
+def _require_pair(weights: Array, gradient: Array) -> None:
+    if format_of(weights.dtype) is None or format_of(gradient.dtype) is None:
+        raise InvalidArgument(
+            "weights and their gradient must be float16, bfloat16, float32 or float64; "
+            f"got {weights.dtype} and {gradient.dtype}. Convert them with astype()."
+        )
+    if weights.shape != gradient.shape:
+        raise InvalidArgument(
+            f"a gradient must have its weights' shape, {weights.shape}; got {gradient.shape}"
+        )
+    if sides.on_gpu(weights) != sides.on_gpu(gradient):
+        raise InvalidArgument("weights and their gradient must both be on the host, or on the GPU")
+
+
+def moment(moments: Moments, name: str, like: Array) -> Array:
+    """The state of that name, dense and of the type and side of `like`. It starts as zeros."""
     if name not in moments:
         moments[name] = sides.zeros(like.shape, like.dtype, sides.on_gpu(like))
-    return moments[name]
-
-
-@dataclass
-class SGD(Rule):
-    lr: float = 1e-3
-    _: KW_ONLY
-    momentum: float = 0.0
-    nesterov: bool = False
-    weight_decay: float = 0.0
-
-    kernel = _SGD
-
-    def check(self) -> None:
-        for name in ("lr", "momentum", "weight_decay"):
-            require_number(name, getattr(self, name), 0)
-        if self.nesterov and not self.momentum:
-            raise InvalidArgument("nesterov=True needs a momentum above 0")
-
-    def update(self, weights: Array, gradient: Array, moments: Moments, count: int) -> None:
-        lr, momentum, decay = self._factors()
-        if decay:
-            gradient += decay * weights
-        if momentum:
-            velocity = _moment(moments, "velocity", gradient)
-            velocity *= momentum
-            velocity += gradient
-            if self.nesterov:
-                gradient += momentum * velocity
-            else:
-                gradient[...] = velocity
-        gradient *= lr
-        weights -= gradient
-
-    def kernel_arguments(
-        self, weights: Array, gradient: Array, moments: Moments, count: int
-    ) -> tuple[Any, ...]:
-        lr, momentum, decay = self._factors()
-        velocity = _moment(moments, "velocity", gradient) if momentum else gradient  # or unused
-        switches = (np.int32(bool(each)) for each in (momentum, self.nesterov, decay))
-        real = gradient.dtype.type
-        return (velocity, real(lr), real(momentum), weights.dtype.type(decay), *switches)
-
-    def _factors(self) -> tuple[float, ...]:
-        # Python's floats take the array's precision, where a numpy float64 would impose its own.
-        return float(self.lr), float(self.momentum), float(self.weight_decay)
-
-
-@dataclass
-class AdamW(Rule):
-    lr: float = 1e-3
-    _: KW_ONLY
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.01
-
-    kernel = _ADAMW
-
-    def check(self) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            require_number(name, getattr(self, name), 0)
-        is_pair = isinstance(self.betas, tuple | list) and len(self.betas) == 2
-        if not is_pair or max(require_number("each beta", beta, 0) for beta in self.betas) >= 1:
-            raise InvalidArgument(
-                f"betas must be two numbers from 0 to below 1; got {self.betas!r}"
-            )
-
-    def update(self, weights: Array, gradient: Array, moments: Moments, count: int) -> None:
-        beta1, rest1, beta2, rest2, correction, eps, rate, kept = self._factors(count)
-        mean, square = _moment(moments, "mean", gradient), _moment(moments, "square", gradient)
-        mean *= beta1
-        mean += rest1 * gradient
-        gradient *= gradient
-        gradient *= rest2
-        square *= beta2
-        square += gradient
-        change = np.sqrt(square, out=gradient)
-        change /= correction
-        change += eps
-        np.divide(mean, change, out=change)
-        change *= rate
-        weights *= kept
-        weights -= change
-
-    def kernel_arguments(
-        self, weights: Array, gradient: Array, moments: Moments, count: int
-    ) -> tuple[Any, ...]:
-        *factors, kept = self._factors(count)
-        mean, square = _moment(moments, "mean", gradient), _moment(moments, "square", gradient)
-        return (mean, square, *map(gradient.dtype.type, factors), weights.dtype.type(kept))
-
-    def _factors(self, count: int) -> tuple[float, ...]:
-        beta1, beta2, lr, eps, decay = map(
-            float, (*self.betas, self.lr, self.eps, self.weight_decay)
+    elif moments[name].shape != like.shape:
+        raise InvalidArgument(
+            f"the optimizer's {name!r} has shape {moments[name].shape}, and its weights have "
+            f"{like.shape}. Load state that was saved from this model, or start without any."
         )
-        correction, rate = math.sqrt(1 - beta2**count), lr / (1 - beta1**count)
-        return beta1, 1 - beta1, beta2, 1 - beta2, correction, eps, rate, 1 - lr * decay
+    found = dense_reals(moments[name])
+    if found.dtype != like.dtype or type(found) is not type(like):
+        found = sides.convert(found, like.dtype, sides.on_gpu(like))
+    moments[name] = found
+    return found
+
+
+@contextlib.contextmanager
+def widened(weights: Array, like: Array) -> Iterator[Array]:
+    """The weights in the type of `like`, to be changed in place. They are rounded at the end."""
+    wide = sides.convert(weights, like.dtype)
+    yield wide
+    if wide is not weights:  # As in the kernels, a float64 becomes a half by way of a float32.
+        sides.copy(weights, sides.convert(wide, working_float(weights.dtype)))

@@ -11,21 +11,11 @@ from actorcomm.arrays import kernels, launch, sums
 from actorcomm.arrays._native import KERNELS
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import by_name
+from actorcomm.optim.rules import Rule
 from tests.arrays.awkward import assert_same_bits, awkward
+from tests.arrays.rule_cases import RULES, TYPES, without_kernel
 
 REALS = [np.dtype(np.float32), np.dtype(np.float64)]
-RULES = [getattr(ac.optim, name) for name in ac.optim.__all__]
-MORE_SETTINGS = {
-    "SGD": [
-        {"lr": np.float64(0.1), "weight_decay": np.float32(0.1)},
-        {"lr": 0.1, "momentum": 0.9},
-        {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
-    ],
-    "AdamW": [
-        {"lr": np.float64(0.1), "betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.3},
-        {"lr": 0.1, "betas": (0.0, 0.0), "eps": 0, "weight_decay": 0},
-    ],
-}
 
 
 def on_one_gpu(jobs, gpus, function):
@@ -166,27 +156,20 @@ def applies_every_rule(comm):
     import cupy
 
     launch.MAX_BLOCKS, rng, checked = 2, np.random.default_rng(2), set()
-    types = list(itertools.combinations_with_replacement(REALS, 2))
-    for kind, (weight, real), shape in itertools.product(RULES, types, [(), (0,), (30, 41)]):
-
-        class Replaced(kind):
-            def update(self, *arguments):
-                checked.add(type(self).__base__.__name__)
-                super().update(*arguments)
-
-        assert Replaced.kernel is None
-        for settings in [{}, *MORE_SETTINGS.get(kind.__name__, [])]:
-            weights, *gradients = (np.array(rng.normal(size=shape), real) for _ in range(4))
-            compare = assert_close if kind.kernel is None else assert_same_bits
-            follow_the_host(cupy, kind(**settings), weights.astype(weight), gradients, compare)
-            follow_the_host(
-                cupy, Replaced(**settings), weights.astype(weight), gradients, assert_close
-            )
-            if kind.kernel is not None and shape:
-                weights, gradients = awkward(rng, shape, weight), awkward(rng, (3, *shape), real)
-                follow_the_host(cupy, kind(**settings), weights, gradients, assert_same_bits)
+    for rule in RULES:
+        for stored, real in TYPES:
+            weights, gradients = awkward(rng, (3, 211), stored), awkward(rng, (3, 3, 211), real)
+            follow_the_host(cupy, rule, weights, gradients, assert_same_bits)
+        for shape in [(), (0,), (3, 4)]:
+            weights, *gradients = (np.array(rng.normal(size=shape), np.float32) for _ in range(4))
+            follow_the_host(cupy, rule, weights.copy(), gradients, assert_same_bits)
+            follow_the_host(cupy, without_kernel(rule), weights, gradients, assert_close)
+        checked.add(type(rule).__name__)
+    with pytest.raises(ac.InvalidArgument, match="both be on the host, or on the GPU"):
+        rule.apply(cupy.zeros(3), np.zeros(3), 1, {}, 1)
     return checked
 
 
 def test_every_rule_runs_on_the_gpu_and_its_kernel_gives_the_hosts_bits(jobs, gpus):
-    assert on_one_gpu(jobs, gpus, applies_every_rule) == set(ac.optim.__all__)
+    offered = {name for name in ac.optim.__all__ if Rule in getattr(ac.optim, name).__mro__}
+    assert on_one_gpu(jobs, gpus, applies_every_rule) == offered

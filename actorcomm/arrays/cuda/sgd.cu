@@ -1,17 +1,16 @@
-/* SGD.update of optim/rules.py, rounding for rounding. REAL is at least as wide as WEIGHT. */
+/* SGD.update of optim/sgd.py, rounding for rounding. Without momentum, `velocity` is null. */
 
-extern "C" __global__ void sgd(WEIGHT *weights, const REAL *gradient, Index length, REAL scale,
-                               REAL *velocity, REAL lr, REAL momentum, WEIGHT decay,
-                               int has_momentum, int is_nesterov, int has_decay) {
+extern "C" __global__ void sgd(Index length, const REAL *gradient, void *weights, Index format,
+                               REAL scale, REAL *velocity, REAL lr, REAL momentum, REAL decay,
+                               Index is_nesterov) {
     FOR_EACH(i, length) {
-        WEIGHT weight = weights[i];
-        REAL change = times(gradient[i], scale);
-        if (has_decay) change = plus(change, cast<REAL>(times(decay, weight)));
-        if (has_momentum) {
+        REAL weight = load<REAL>(weights, format, i), change = times(gradient[i], scale);
+        if (below(REAL(0), decay)) change = plus(change, times(decay, weight));
+        if (velocity) {
             REAL faster = plus(times(velocity[i], momentum), change);
             velocity[i] = faster;
             change = is_nesterov ? plus(change, times(momentum, faster)) : faster;
         }
-        weights[i] = cast<WEIGHT>(minus(cast<REAL>(weight), times(change, lr)));
+        store(weights, format, i, minus(weight, times(change, lr)));
     }
 }

@@ -2,6 +2,7 @@
 
 #include "buffers.h"
 #include "sums.h"
+#include "updates.h"
 
 #define MAX_LANES_EACH_WAY (1 << 12)
 
@@ -91,10 +92,59 @@ static PyObject *sum_of_squares(PyObject *module, PyObject *args) {
     return total;
 }
 
+/* A converter like "w*", for which None leaves the buffer empty. */
+static int optional_array(PyObject *object, void *array) {
+    if (!object) return PyBuffer_Release(array), 0; /* A later argument was refused. */
+    if (object != Py_None && PyObject_GetBuffer(object, array, PyBUF_WRITABLE) < 0) return 0;
+    return Py_CLEANUP_SUPPORTED;
+}
+
+/* The gradient, the weights, and then any moments. */
+static int fit_an_update(const Arrays *a, int format) {
+    size_t size = size_of(a->at);
+    for (const Py_buffer *moment = a->at + 2; moment < a->at + MAX_ARRAYS; moment++)
+        if (moment->obj && !is_like(moment, a->at, size)) return 0;
+    return is_stored(a->at + 1, format, size);
+}
+
+static PyObject *sgd(PyObject *module, PyObject *args) {
+    Arrays a = {0};
+    Py_buffer *gradient = a.at, *weights = a.at + 1, *velocity = a.at + 2;
+    int format;
+    Sgd r;
+    if (!PyArg_ParseTuple(args, "y*w*idO&dddp:sgd", gradient, weights, &format, &r.scale,
+                          optional_array, velocity, &r.lr, &r.momentum, &r.decay, &r.is_nesterov))
+        return NULL;
+    r.velocity = velocity->buf;
+    if (begin(&a, fit_an_update(&a, format)))
+        (is_double(gradient) ? sgd_double : sgd_float)(
+            gradient->buf, (Stored){weights->buf, format}, &r, size_of(gradient));
+    return end_with_none(&a);
+}
+
+static PyObject *adam(PyObject *module, PyObject *args) {
+    Arrays a = {0};
+    Py_buffer *gradient = a.at, *weights = a.at + 1;
+    Py_buffer *mean = a.at + 2, *square = a.at + 3, *average = a.at + 4;
+    int format;
+    Adam r;
+    if (!PyArg_ParseTuple(args, "y*w*idw*w*dddddddddO&d:adam", gradient, weights, &format, &r.scale,
+                          mean, square, &r.beta1, &r.rest1, &r.beta2, &r.rest2, &r.correction,
+                          &r.eps, &r.rate, &r.decay, &r.kept, optional_array, average, &r.share))
+        return NULL;
+    r.mean = mean->buf, r.square = square->buf, r.average = average->buf;
+    if (begin(&a, fit_an_update(&a, format)))
+        (is_double(gradient) ? adam_double : adam_float)(
+            gradient->buf, (Stored){weights->buf, format}, &r, size_of(gradient));
+    return end_with_none(&a);
+}
+
 PyMethodDef step_calls[] = {
     {"add_scaled", call_add_scaled, METH_VARARGS, NULL},
     {"add_fixed", call_add_fixed, METH_VARARGS, NULL},
     {"from_fixed", call_from_fixed, METH_VARARGS, NULL},
     {"sum_of_squares", sum_of_squares, METH_VARARGS, NULL},
+    {"sgd", sgd, METH_VARARGS, NULL},
+    {"adam", adam, METH_VARARGS, NULL},
     {NULL},
 };
