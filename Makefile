@@ -67,7 +67,7 @@ $(BIN)/python:
 $(GPU_VENV)/.gpu: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/python -m pip install --quiet --editable '.[cuda$(CUDA),examples,torch]' \
-		psutil pytest pytest-asyncio pytest-timeout
+		pytest pytest-asyncio pytest-timeout
 	@touch $@
 
 # pip would compile on one core, and the packages' own tests too. It ignores files that fail.

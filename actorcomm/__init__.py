@@ -52,11 +52,12 @@ if TYPE_CHECKING:
         SupervisorGaveUp,
         Unavailable,
     )
+    from actorcomm.optim.scaling import LossScale
     from actorcomm.rank.communicator import Communicator
     from actorcomm.rank.connect import connect
     from actorcomm.storage import has_checkpoint
-    from actorcomm.training.step import Step
-    from actorcomm.training.trainer import ArrayTrainer
+    from actorcomm.training.trainer import ArrayTrainer, Step
+    from actorcomm.training.tuning import Tuning
 else:
     # Names load on first use: a node needs no arrays, and every job waits for its node to start.
     _PACKAGES = ("compression", "optim", "testing")
@@ -64,9 +65,11 @@ else:
         "ArrayTrainer": "training.trainer",
         "Call": "comm.plan",
         "Communicator": "rank.communicator",
+        "LossScale": "optim.scaling",
         "Operation": "comm.operation",
         "Plan": "comm.plan",
-        "Step": "training.step",
+        "Step": "training.trainer",
+        "Tuning": "training.tuning",
         "attach": "cluster.attachment",
         "connect": "rank.connect",
         "has_checkpoint": "storage",
@@ -105,6 +108,7 @@ __all__ = [
     "Exit",
     "Ignore",
     "InvalidArgument",
+    "LossScale",
     "MailboxFull",
     "MembershipChanged",
     "Mismatch",
@@ -127,6 +131,7 @@ __all__ = [
     "Supervisor",
     "SupervisorGaveUp",
     "Timer",
+    "Tuning",
     "Unavailable",
     "attach",
     "compression",

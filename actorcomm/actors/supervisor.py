@@ -33,6 +33,7 @@ from actorcomm.errors import (
 )
 
 log = logging.getLogger("actorcomm")
+_dice = random.SystemRandom()  # The global generator is the user's, who may have seeded it.
 
 MAX_CHILDREN = 1_000_000
 MAX_LISTED_NAMES = 20
@@ -327,7 +328,7 @@ class Supervisor(Actor[object]):
             return
         lived_s = self._cell.loop.time() - slot.started_at
         slot.backoff_s = policy.next_backoff(slot.child, slot.backoff_s, lived_s)
-        self.send_after(slot.backoff_s * (1 - policy.JITTER * random.random()), retry)
+        self.send_after(slot.backoff_s * (1 - policy.JITTER * _dice.random()), retry)
 
     def _group_of(self, slot: Slot) -> list[Slot]:
         names = policy.restarted_together(self._strategy, self._slots, slot.child.name)

@@ -25,6 +25,7 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._idle: deque[tuple[Array, float]] = deque(maxlen=IDLE_LIMIT_BLOCKS)
+        self._limit_bytes = IDLE_LIMIT_BYTES
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -40,6 +41,11 @@ class BufferPool:
     def empty_beside(self, other: Array, shape: tuple[int, ...], dtype: DType) -> Array:
         """On the same side of the bus."""
         return sides.empty(shape, dtype, True) if sides.on_gpu(other) else self.empty(shape, dtype)
+
+    def limit_to(self, nbytes: int) -> None:
+        """Of idle memory."""
+        self._limit_bytes = nbytes
+        self._trim()
 
     def release_idle(self, older_than_s: float = IDLE_LIMIT_S) -> None:
         deadline = time.monotonic() - older_than_s
@@ -57,7 +63,10 @@ class BufferPool:
 
     def _give_back(self, block: Array) -> None:
         self._idle.append((block, time.monotonic()))
-        while sum(idle.nbytes for idle, _ in self._idle.copy()) > IDLE_LIMIT_BYTES:
+        self._trim()
+
+    def _trim(self) -> None:
+        while sum(idle.nbytes for idle, _ in self._idle.copy()) > self._limit_bytes:
             self._pop()
 
     def _pop(self) -> tuple[Array, float] | None:

@@ -1,6 +1,6 @@
 """An all-reduce through a codec, as the user and the trainers call it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actorcomm.arrays import sides
@@ -63,16 +63,22 @@ class CompressedReducer:
             self._keys.lend_to(pending.operation)
         return pending
 
-    def sum_in_place(self, codec: Codec, tensors: Sequence[Tensor], scale: float) -> Pending:
-        """A step's gradients: they need all members, and all their residuals commit together."""
+    def sum_into(
+        self,
+        codec: Codec,
+        tensors: Sequence[Tensor],
+        targets: Sequence[Array],
+        scale: Callable[[], float],
+    ) -> Pending:
+        """A step's gradients, which need all members. `scale` may rest on an earlier operation."""
         shapes = ", ".join(describe(array.dtype, array.shape) for array, _ in tensors)
         signature = fit_text(f"all_reduce({shapes}, sum, codec={codec})")
         pipeline = Pipeline(self._ask, self._ledger, codec, tensors, signature, "auto")
 
         def procedure(party: Party) -> Steps:
-            totals: list[Array] = yield from pipeline.run(scale, 1, party)
+            totals: list[Array] = yield from pipeline.run(scale(), 1, party)
             with working_on(totals):
-                for (target, _), total in zip(tensors, totals, strict=True):
+                for target, total in zip(targets, totals, strict=True):
                     sides.copy(target, total.reshape(target.shape))
 
         return _pending(pipeline, procedure, None)

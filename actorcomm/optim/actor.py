@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from actorcomm.actors import Actor, Worker
-from actorcomm.arrays import kernels, sides
+from actorcomm.arrays import kernels
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.launch import working_on
 from actorcomm.errors import Refuse, describe_reason
-from actorcomm.optim.rules import Moments, Rule
+from actorcomm.optim.learner import Learner
 
 
 @dataclass
 class Model:
-    """One trainer's weights, and the optimizer state that goes with them."""
+    """One trainer's learner, and how its last update went."""
 
-    params: Mapping[str, Array]
-    moments: dict[str, Moments] = field(default_factory=dict)
+    learner: Learner
     updates: int = 0
     grad_norm: float = math.nan
     torn_by: BaseException | None = None
@@ -29,19 +30,22 @@ class Register:
     """Answered with the `Model`, which is kept for as long as the sender keeps that answer."""
 
     model: int
-    params: Mapping[str, Array]
+    learner: Learner
 
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """Apply `scale * gradients` as update number `count`. Answered with their norm."""
+    """Apply `scale * gradients` as this process's update number `count`. Answered with their norm.
+
+    With `skips_overflow`, nothing changes unless that is finite.
+    """
 
     model: int
     count: int
     gradients: Mapping[str, Array]
     scale: float
-    clip_norm: float | None
-    rule: Rule
+    clip_norm: float | None = None
+    skips_overflow: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,52 +79,40 @@ class Optimizer(Actor[Message]):
 
     def _serve(self, message: Message) -> Any:
         if isinstance(message, Register):
-            return self._models.setdefault(message.model, Model(message.params))
+            return self._models.setdefault(message.model, Model(message.learner))
         model = self._models[message.model]
         if model.torn_by is not None:
             raise Refuse(
                 f"an update failed half way ({describe_reason(model.torn_by)}), so this rank's "
                 "weights are torn. Let it exit: its replacement takes a peer's."
             ) from model.torn_by
-        match message:
-            case Update():
-                if message.count > model.updates:
-                    _update(model, message)
-                return model.grad_norm
-            case Export():
-                params = dict(model.params)
-                return {"params": params, "moments": model.moments, "updates": model.updates}
-            case Import(_, state):
-                _import(model, state)
-                return None
+        try:
+            return _act(model, message)
+        except BaseException as error:
+            model.torn_by = error
+            raise
 
 
-def _update(model: Model, update: Update) -> None:
-    try:
-        with working_on(model.params.values()):
-            norm = update.scale * math.sqrt(kernels.sum_of_squares(update.gradients.values()))
-            scale = update.scale
-            if update.clip_norm is not None:
-                scale *= min(1.0, update.clip_norm / (norm + 1e-6))
-            for name, gradient in update.gradients.items():
-                moments = model.moments.setdefault(name, {})
-                update.rule.apply(model.params[name], gradient, float(scale), moments, update.count)
-    except BaseException as error:
-        model.torn_by = error
-        raise
-    model.updates, model.grad_norm = update.count, norm
+def _act(model: Model, message: Update | Export | Import) -> Any:
+    match message:
+        case Update():
+            if message.count > model.updates:
+                model.grad_norm = _update(model.learner, message)
+                model.updates = message.count
+            return model.grad_norm
+        case Export():
+            return model.learner.export()
+        case Import(_, state):
+            model.learner.load(state)
+            return None
 
 
-def _import(model: Model, state: Mapping[str, Any]) -> None:
-    """The donor's arrays may be on the other side of the bus."""
-    with working_on([*model.params.values(), *state["params"].values()]):
-        for name, weights in model.params.items():
-            sides.copy(weights, state["params"][name])
-        model.moments = {
-            name: {
-                kind: sides.convert(moment, gpu=sides.on_gpu(model.params[name]))
-                for kind, moment in moments.items()
-            }
-            for name, moments in state["moments"].items()
-        }
-    model.updates = state["updates"]
+def _update(learner: Learner, update: Update) -> float:
+    gradients, scale = update.gradients, update.scale
+    with working_on(gradients.values()), np.errstate(all="ignore"):
+        norm = scale * math.sqrt(kernels.sum_of_squares(gradients.values())) if gradients else 0.0
+        if update.clip_norm is not None:
+            scale *= min(update.clip_norm / (norm + 1e-6), 1.0)
+        if math.isfinite(norm) or not update.skips_overflow:
+            learner.update(gradients, float(scale))
+    return norm

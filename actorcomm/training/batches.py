@@ -1,87 +1,71 @@
-"""Which samples a step covers, and who computes them. Pure, and the same on all ranks."""
+"""Who computes which of a step's samples. Pure, and the same on all ranks."""
 
+import heapq
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-
-from actorcomm.arrays.dtypes import Array
+from dataclasses import dataclass, field
 
 Shares = Mapping[int, Sequence[range]]
-"""For each rank, its micro-batches, as positions within the epoch's order."""
-
-
-class Cursor(NamedTuple):
-    """Where the next step begins."""
-
-    step: int = 0
-    epoch: int = 0
-    position: int = 0
-
-
-class End(NamedTuple):
-    """Where a call of `steps` ends. A limit that was not given is infinite."""
-
-    epoch: float
-    step: float
-
-    def is_reached(self, cursor: Cursor) -> bool:
-        return cursor.epoch >= self.epoch or cursor.step >= self.step
+"""For each rank, its pieces, as positions within the epoch's order."""
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    n_samples: int
-    global_batch: int
-    shuffle: bool
-    seed: int
-    drop_last: bool
+class Dealer:
+    """Without a `micro_batch`, a rank gets one piece, of `smallest` samples or more if it can."""
 
-    @property
-    def epoch_length(self) -> int:
-        return self.n_samples - (self.n_samples % self.global_batch if self.drop_last else 0)
+    micro_batch: int | None = None
+    smallest: int = 1
+    speeds: Mapping[int, float] = field(default_factory=dict)  # of all ranks, or of none
 
-    def order(self, epoch: int) -> Array:
-        if self.shuffle:
-            return np.random.default_rng([self.seed, epoch]).permutation(self.n_samples)
-        return np.arange(self.n_samples)
+    def deal(self, batch: range, ranks: Sequence[int]) -> Shares:
+        if (size := self.micro_batch) is not None:
+            pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+            parts = _slices(self._apportion(len(pieces), ranks, 0))
+            return {rank: pieces[part] for rank, part in zip(ranks, parts, strict=True)}
+        takers = sorted(ranks, key=lambda rank: -self._speed(rank))
+        takers = takers[: max(1, len(batch) // self.smallest)]
+        counts = self._apportion(len(batch), takers, min(self.smallest, len(batch)))
+        count_of = dict(zip(takers, counts, strict=True))
+        parts = _slices([count_of.get(rank, 0) for rank in ranks])
+        return {rank: [batch[p]] if batch[p] else [] for rank, p in zip(ranks, parts, strict=True)}
 
-    def batch(self, cursor: Cursor) -> range:
-        return range(cursor.position, min(cursor.position + self.global_batch, self.epoch_length))
+    def redeal(self, shares: Shares, survivors: Sequence[int]) -> Shares:
+        """Add the lost ranks' pieces to the ends of the survivors' shares."""
+        dealt = {rank: list(shares[rank]) for rank in survivors}
+        for orphan in (piece for rank in shares if rank not in dealt for piece in shares[rank]):
+            if self.micro_batch is None:
+                for rank, pieces in self.deal(orphan, survivors).items():
+                    dealt[rank] += pieces
+            else:
+                ends = {r: self.time_for(r, [*dealt[r], orphan]) for r in survivors}
+                dealt[min(ends, key=ends.__getitem__)].append(orphan)
+        return dealt
 
-    def after(self, cursor: Cursor) -> Cursor:
-        end = self.batch(cursor).stop
-        if end >= self.epoch_length:
-            return Cursor(cursor.step + 1, cursor.epoch + 1, 0)
-        return Cursor(cursor.step + 1, cursor.epoch, end)
+    def cut(self, piece: range, limit: int | None) -> list[range]:
+        """Into even micro-batches of at most `limit`, as far as `smallest` allows."""
+        count = 1 if limit is None else min(-(-len(piece) // limit), len(piece) // self.smallest)
+        base, extra = divmod(len(piece), max(1, count))
+        return [piece[part] for part in _slices([base + (n < extra) for n in range(max(1, count))])]
+
+    def time_for(self, rank: int, pieces: Sequence[range]) -> float:
+        return sum(map(len, pieces)) / self._speed(rank)
+
+    def _speed(self, rank: int) -> float:
+        return self.speeds.get(rank, 1.0)
+
+    def _apportion(self, units: int, ranks: Sequence[int], least: int) -> list[int]:
+        """So that the last rank is done as early as can be."""
+        speeds = [*map(self._speed, ranks)]
+        spare, total = units - least * len(ranks), sum(speeds)
+        counts = [max(least, int(spare * speed / total)) for speed in speeds]
+        ends = [((counts[at] + 1) / speed, at) for at, speed in enumerate(speeds)]
+        heapq.heapify(ends)
+        for _ in range(units - sum(counts)):
+            counts[at := ends[0][1]] += 1
+            heapq.heapreplace(ends, ((counts[at] + 1) / speeds[at], at))
+        return counts
 
 
-def _even_slices(length: int, count: int) -> list[slice]:
-    base, extra = divmod(length, count)
-    edges = [part * base + min(part, extra) for part in range(count + 1)]
+def _slices(counts: Sequence[int]) -> list[slice]:
+    edges = itertools.accumulate(counts, initial=0)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
-
-
-def _cut(batch: range, micro_batch: int | None, ranks: int) -> list[range]:
-    if micro_batch is None:
-        return [batch[part] for part in _even_slices(len(batch), ranks) if batch[part]]
-    return [batch[start : start + micro_batch] for start in range(0, len(batch), micro_batch)]
-
-
-def deal(batch: range, micro_batch: int | None, ranks: Sequence[int]) -> Shares:
-    """Share out a step. Without a `micro_batch`, each rank gets one piece."""
-    pieces = _cut(batch, micro_batch, len(ranks))
-    parts = _even_slices(len(pieces), len(ranks))
-    return {rank: pieces[part] for rank, part in zip(ranks, parts, strict=True)}
-
-
-def redeal(shares: Shares, micro_batch: int | None, survivors: Sequence[int]) -> Shares:
-    """Add the lost ranks' pieces to the ends of the survivors' shares, least loaded first."""
-    dealt = {rank: list(shares[rank]) for rank in survivors}
-    orphans = [piece for rank, pieces in shares.items() if rank not in dealt for piece in pieces]
-    for orphan in orphans:
-        for piece in _cut(orphan, micro_batch, len(survivors)):
-            min(dealt.values(), key=lambda pieces: sum(map(len, pieces))).append(piece)
-    return dealt

@@ -1,71 +1,128 @@
-"""A rank's own sum of gradients during one step."""
+"""A rank's own sum of gradients during one step, and the sum over all ranks."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actorcomm.arrays import sides
+from actorcomm.arrays import sides, sums
 from actorcomm.arrays.devices import this_rank
-from actorcomm.arrays.dtypes import Array, DType, is_float, native, working_float
-from actorcomm.arrays.layout import as_array
-from actorcomm.errors import InvalidArgument
+from actorcomm.arrays.dtypes import Array, DType, working_float
+
+FIXED_ONE = 2.0**44
+FIXED_RANGE = 2.0**18  # of a whole sum. int64 has room for twice that.
+_INT64 = np.dtype(np.int64)
+
+
+class Bucket(NamedTuple):
+    """Neighbours in the flat buffers, which are reduced together."""
+
+    names: tuple[str, ...]
+    stretch: slice
 
 
 class GradientSum:
-    """Weighted sums in one flat buffer, so that a step's gradients commit as one operation.
+    """Flat buffers beside the parameters, in their order. On the GPU, the caller's streams write.
 
-    It lies beside the parameters. On the GPU it is written from the caller's streams.
+    `own` is never reduced in place, since a step that loses a rank needs it again. If it
+    `is_exact`, it holds integers, whose sum is the same in any order.
     """
 
     def __init__(
-        self, params: Mapping[str, Array], empty_on_host: Callable[[int, DType], Array]
+        self,
+        params: Mapping[str, Array],
+        empty_on_host: Callable[[int, DType], Array],
+        is_exact: bool,
     ) -> None:
+        self.params, self.is_exact = params, is_exact
         edges = [0, *itertools.accumulate(weights.size for weights in params.values())]
-        size, dtype = edges[-1], working_float(*(w.dtype for w in params.values()))
-        self._gpu = this_rank.require() if any(map(sides.on_gpu, params.values())) else None
-        self.flat = sides.empty((size,), dtype, True) if self._gpu else empty_on_host(size, dtype)
-        self.by_name = {
-            name: self.flat[start:end].reshape(weights.shape)
-            for (name, weights), start, end in zip(params.items(), edges, edges[1:], strict=False)
-        }
-        self.loss = self.weight = 0.0
+        self._stretches = dict(
+            zip(params, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
+        )
+        size, real = edges[-1], working_float(*(weights.dtype for weights in params.values()))
+        self.on_gpu = any(map(sides.on_gpu, params.values()))
+        self._gpu = this_rank.require() if self.on_gpu else None
+        summed = _INT64 if is_exact else real
+        self.own = sides.empty((size,), summed, True) if self._gpu else empty_on_host(size, summed)
+        self.total = sides.empty((size,), summed, self.on_gpu)
+        self._reals = sides.empty((size,), real, self.on_gpu) if is_exact else self.total
+        self.own_by_name, self.total_by_name = self._named(self.own), self._named(self._reals)
+        self.used: set[str] = set()
+        self._spilled = sides.zeros((1,), _INT64, self.on_gpu)
         self._written: Any = None  # an event
-        self.seal()  # The buffer may be in memory that this stream has not finished with.
+        self._buckets: tuple[int, list[Bucket]] = 0, []
+        self.seal(())  # The buffers may be in memory that this stream has not finished with.
+
+    def buckets(self, most_bytes: int) -> list[Bucket]:
+        """A parameter that is larger has one to itself."""
+        if self._buckets[0] != most_bytes:
+            groups: list[list[str]] = []
+            start = 0
+            for name, stretch in self._stretches.items():
+                if not groups or (stretch.stop - start) * self.own.itemsize > most_bytes:
+                    groups.append([])
+                    start = stretch.start
+                groups[-1].append(name)
+            at = self._stretches
+            cut = [Bucket(tuple(g), slice(at[g[0]].start, at[g[-1]].stop)) for g in groups]
+            self._buckets = most_bytes, cut
+        return self._buckets[1]
 
     def reset(self) -> None:
-        self.loss = self.weight = 0.0
+        self.used = set()
+        if self.is_exact:
+            with self._writing():
+                self._spilled.fill(0)
 
-    def add(self, gradients: Any, loss: float, weight: float) -> None:
-        checked = self._check(gradients)
-        if not weight:
-            return  # A mean over nothing may well be NaN.
+    def add(self, name: str, values: Array, factor: float, share: float) -> None:
+        """`share` is the part of the step's samples that these values come from."""
+        own, is_first = self.own_by_name[name], name not in self.used
+        self.used.add(name)
         with self._writing():
-            for name, total in self.by_name.items():
-                if self.weight:
-                    total += np.multiply(checked[name], weight, dtype=total.dtype)
-                else:
-                    np.multiply(checked[name], weight, out=total, dtype=total.dtype)
-        if self._gpu is not None and any(checked[name] is not gradients[name] for name in checked):
+            if self.is_exact:
+                limit = share * FIXED_RANGE * FIXED_ONE
+                sums.add_fixed(own, values, factor * FIXED_ONE, is_first, limit, self._spilled)
+            else:
+                sums.add_scaled(own, values, factor, is_first)
+
+    def hold(self, borrowed: object) -> None:
+        """Another library would reuse the memory of what was added, on a stream of its own."""
+        if self._gpu is not None:
             self._gpu.release_cooled()
-            self._gpu.hold(checked)  # Another library would reuse their memory on its own stream.
-        self.loss += weight * loss
-        self.weight += weight
+            self._gpu.hold(borrowed)
 
-    def seal(self) -> None:
-        """Make the buffer fit to be reduced, even if nothing was added."""
+    def seal(self, names: Iterable[str]) -> None:
+        """Make these fit to be reduced, even if nothing was added."""
         with self._writing():
-            if not self.weight:
-                self.flat.fill(0)
+            for name in names:
+                if name not in self.used:
+                    self.own_by_name[name].fill(0)
+
+    def has_spilled(self) -> bool:
+        """Whether a value was NaN or too large for an exact sum."""
+        if not self.is_exact:
+            return False
+        with self._writing():
+            return bool(sides.convert(self._spilled, gpu=False)[0])
+
+    def settle(self) -> None:
+        """Fill `total_by_name`, once all buckets have been reduced."""
+        if self.is_exact:
+            with self._writing():
+                sums.from_fixed(self._reals, self.total, 1 / FIXED_ONE)
+
+    def _named(self, flat: Array) -> dict[str, Array]:
+        return {n: flat[at].reshape(self.params[n].shape) for n, at in self._stretches.items()}
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._gpu is None else self._in_order()
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _in_order(self) -> Iterator[None]:
         """Each write comes after the last, and before the workers', whichever stream it is on."""
-        if self._gpu is None:
-            yield
-            return
+        assert self._gpu is not None
         with self._gpu.current():
             stream = self._gpu.cupy.cuda.get_current_stream()
             if self._written is not None:
@@ -73,30 +130,3 @@ class GradientSum:
             yield
             self._written = self._gpu.mark(stream)
             self._gpu.stream.wait_event(self._written)
-
-    def _check(self, gradients: object) -> dict[str, Array]:
-        if not isinstance(gradients, Mapping):
-            raise InvalidArgument(f"gradients must be a dict; got {type(gradients).__name__}")
-        if gradients.keys() != self.by_name.keys():
-            missing = [name for name in self.by_name if name not in gradients]
-            unknown = [name for name in gradients if name not in self.by_name]
-            raise InvalidArgument(
-                f"gradients must have the keys of params; missing {missing}, unknown {unknown}. "
-                "Pass zeros for a parameter that was not used."
-            )
-        checked = {name: as_array(gradients[name], f"gradients[{name!r}]") for name in gradients}
-        for name, gradient in checked.items():
-            shape = self.by_name[name].shape
-            is_real = is_float(native(gradient.dtype)) or gradient.dtype.kind in "iu"
-            if gradient.shape != shape or not is_real:
-                raise InvalidArgument(
-                    f"gradients[{name!r}] must be real, with its parameter's shape {shape}; "
-                    f"got {gradient.dtype} {gradient.shape}"
-                )
-            if sides.on_gpu(gradient) != sides.on_gpu(self.flat):
-                where, library = ("GPU", "cupy.asarray") if self._gpu else ("host", "cupy.asnumpy")
-                raise InvalidArgument(
-                    f"gradients[{name!r}] must be on the {where}, as its parameter is; "
-                    f"compute it there, or move it with {library}()"
-                )
-        return checked

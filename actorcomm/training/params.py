@@ -1,4 +1,4 @@
-"""What a trainer asks of the arrays that it updates in place."""
+"""A model that is a dict of arrays, and what is asked of those and of their gradients."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -8,9 +8,58 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from actorcomm.arrays import foreign, sides
-from actorcomm.arrays.dtypes import Array, native
-from actorcomm.arrays.layout import check_out
+from actorcomm.arrays.dtypes import Array, is_float, native
+from actorcomm.arrays.layout import as_array, check_out
 from actorcomm.errors import InvalidArgument
+from actorcomm.optim.learner import RuleLearner, Schedule
+from actorcomm.optim.rules import Rule
+from actorcomm.training.replica import Replica
+
+
+class ArrayReplica(Replica):
+    def __init__(self, params: object, rule: object, schedule: Schedule | None) -> None:
+        if not isinstance(rule, Rule):
+            raise InvalidArgument(
+                f"optimizer must be one such as actorcomm.optim.AdamW(lr=1e-3); got {rule!r}"
+            )
+        self.params, self.optimizer = check_params(params), rule
+        self.learner = RuleLearner(self.params, rule, schedule)
+
+    def trained(self) -> Mapping[str, Array]:
+        return self.params
+
+    def named_state(self) -> Mapping[str, Any]:
+        return self.params
+
+
+def check_gradients(gradients: object, params: Mapping[str, Array]) -> dict[str, Array]:
+    """In the order of the parameters."""
+    if not isinstance(gradients, Mapping):
+        raise InvalidArgument(f"gradients must be a dict; got {type(gradients).__name__}")
+    if gradients.keys() != params.keys():
+        missing = [name for name in params if name not in gradients]
+        unknown = [name for name in gradients if name not in params]
+        raise InvalidArgument(
+            f"gradients must have the keys of params; missing {missing}, unknown {unknown}. "
+            "Pass None for a parameter that was not used."
+        )
+    given = (name for name in params if gradients[name] is not None)
+    checked = {name: as_array(gradients[name], f"gradients[{name!r}]") for name in given}
+    for name, gradient in checked.items():
+        shape, on_gpu = params[name].shape, sides.on_gpu(params[name])
+        is_real = is_float(native(gradient.dtype)) or gradient.dtype.kind in "iu"
+        if gradient.shape != shape or not is_real:
+            raise InvalidArgument(
+                f"gradients[{name!r}] must be real, with its parameter's shape {shape}; "
+                f"got {gradient.dtype} {gradient.shape}"
+            )
+        if sides.on_gpu(gradient) != on_gpu:
+            where, library = ("GPU", "cupy.asarray") if on_gpu else ("host", "cupy.asnumpy")
+            raise InvalidArgument(
+                f"gradients[{name!r}] must be on the {where}, as its parameter is; "
+                f"compute it there, or move it with {library}()"
+            )
+    return checked
 
 
 def check_params(params: object) -> dict[str, Array]:

@@ -1,70 +1,61 @@
 """One training step, as the user's loop sees it."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeVar
 
-from actorcomm.arrays import foreign, sides
-from actorcomm.arrays.dtypes import Array
-from actorcomm.arrays.layout import as_array
-from actorcomm.comm.operation import Operation
-from actorcomm.errors import InvalidArgument, require_number
-from actorcomm.training.gradients import GradientSum
+from actorcomm.errors import InvalidArgument
 from actorcomm.training.script import Script
+from actorcomm.training.share import Share
+
+Item = TypeVar("Item")
 
 
-class Step(Script[Array]):
-    """Yields the sample indices of this rank's micro-batches, and more if a peer dies.
+class BaseStep(Script[Item]):
+    """Yields this rank's micro-batches, and more if a peer dies.
 
     It commits when the loop over it ends. From then on `loss` is the mean over the global batch,
-    `grad_norm` the gradient's norm before clipping, and `contributors` the ranks that computed it.
+    `grad_norm` the gradient's norm before clipping, `skipped` whether the weights were left as they
+    were, and `shares` the number of samples that each of the `contributors` computed.
     """
 
-    def __init__(
-        self,
-        index: int,
-        epoch: int,
-        ends_epoch: bool,
-        sums: GradientSum,
-        script: Callable[["Step"], Iterator[Array | Operation[Any]]],
-    ) -> None:
-        super().__init__(script(self), self._check_added)
-        self.index, self.epoch, self.ends_epoch = index, epoch, ends_epoch
+    _call: ClassVar[str]  # that takes a micro-batch's result
+
+    def __init__(self, share: Share, script: Callable[[Self], Iterator[Any]]) -> None:
+        super().__init__(script(self), self._check_given)
+        self.index, self.epoch = share.cursor.step, share.cursor.epoch
+        self.ends_epoch, self.loss_scale = share.span.ends_epoch, share.loss_scale
         self.loss = self.grad_norm = math.nan
-        self.contributors: tuple[int, ...] = ()
-        self._sums = sums
-        self._open_samples = 0  # in the micro-batch that still needs its `add`
+        self.skipped = False
+        self.shares: dict[int, int] = {}
+        self._share = share
 
     def __repr__(self) -> str:
         return f"<Step {self.index} of epoch {self.epoch}>"
 
-    def add(self, gradients: Mapping[str, Array], loss: Any, weight: float | None = None) -> None:
-        """Give the current micro-batch's mean gradients and mean loss, exactly once.
+    @property
+    def contributors(self) -> tuple[int, ...]:
+        return tuple(self.shares)
 
-        `weight` is how many things the means are over: by default, its samples.
-        """
-        if not self._open_samples:
-            raise InvalidArgument("call step.add() once for each `for indices in step`, inside it")
-        weight = self._open_samples if weight is None else require_number("weight", weight, 0)
-        self._sums.add(gradients, _as_number(loss), weight)
-        self._open_samples = 0
+    @property
+    def seed(self) -> int:
+        """The current micro-batch's, which is the same whoever computes it."""
+        return self._share.seed
 
-    def _offer(self, indices: Array) -> Array:
-        self._open_samples = len(indices)
-        return indices
+    @contextlib.contextmanager
+    def backing_off(self) -> Iterator[None]:
+        """Put a micro-batch's work inside. If memory runs out there, the loop goes on, and offers
+        this rank's share of the step again in micro-batches of half the size."""
+        try:
+            yield
+        except Exception as error:
+            if not (self._share.replica.is_out_of_memory(error) and self._share.back_off()):
+                raise
 
-    def _check_added(self) -> None:
-        if self._open_samples:
+    def _check_given(self) -> None:
+        if self._share.is_open:
             raise InvalidArgument(
-                f"a micro-batch of step {self.index} got no step.add(), so its samples would be "
-                "lost. To leave it out on purpose, add it with weight=0."
+                f"a micro-batch of step {self.index} got no {self._call}, so its samples would be "
+                "lost. To leave it out on purpose, give it weight=0."
             )
-
-
-def _as_number(loss: Any) -> float:
-    if foreign.is_cupys(loss):
-        loss = sides.convert(as_array(loss, "loss"), gpu=False)
-    try:
-        return float(loss)
-    except (TypeError, ValueError):
-        raise InvalidArgument(f"loss must be one number; got {loss!r}") from None

@@ -8,6 +8,7 @@ import pytest
 import actorcomm as ac
 from actorcomm.actors import Worker, call_until_answered
 from actorcomm.optim.actor import Export, Import, Optimizer, Register, Update
+from actorcomm.optim.learner import RuleLearner
 
 PATIENCE_S = 20
 
@@ -18,18 +19,23 @@ def params():
 
 
 @pytest.fixture
-async def optimizer(params):
+def learner(params):
+    return RuleLearner(params, ac.optim.SGD(1.0))
+
+
+@pytest.fixture
+async def optimizer(learner):
     worker = Worker("optimizer")
     child = ac.Child("optimizer", Optimizer, kwargs={"models": {}, "worker": worker})
     async with ac.Supervisor([child], max_restarts=9) as top:
-        await call_until_answered(top["optimizer"], Register(0, params))
+        await call_until_answered(top["optimizer"], Register(0, learner))
         yield top["optimizer"]
     worker.stop()
 
 
-def update(count, rule=None, scale=1.0, clip_norm=None, model=0):
+def update(count, scale=1.0, clip_norm=None, model=0):
     gradients = {"a": np.array([3.0]), "b": np.array([4.0])}
-    return Update(model, count, gradients, scale, clip_norm, rule or ac.optim.SGD(1.0))
+    return Update(model, count, gradients, scale, clip_norm)
 
 
 def listed(params):
@@ -45,9 +51,11 @@ class Interrupted(ac.optim.SGD):
         super().update(weights, gradient, moments, count)
 
 
-async def test_a_repeated_message_takes_effect_once(optimizer, params):
+async def test_a_repeated_message_takes_effect_once(optimizer, params, learner):
     first = update(1, scale=0.5)
-    answers = [await call_until_answered(optimizer, m) for m in (first, Register(0, params), first)]
+    answers = [
+        await call_until_answered(optimizer, m) for m in (first, Register(0, learner), first)
+    ]
     first, model, second = answers
     assert (first, model.updates, second, listed(params)) == (2.5, 1, 2.5, [-0.5, 0])
     assert await call_until_answered(optimizer, update(2)) == 5
@@ -64,17 +72,18 @@ async def test_clipping_follows_torch(optimizer, clip_norm):
     for weights, gradient in zip(theirs, gradients.values(), strict=True):
         weights.grad = torch.tensor(gradient * 0.25)
     norm = torch.nn.utils.clip_grad_norm_(theirs, clip_norm).item()
-    await call_until_answered(optimizer, Register(1, params))
-    message = Update(1, 1, gradients, 0.25, clip_norm, ac.optim.SGD(1.0))
+    await call_until_answered(optimizer, Register(1, RuleLearner(params, ac.optim.SGD(1.0))))
+    message = Update(1, 1, gradients, 0.25, clip_norm)
     assert await call_until_answered(optimizer, message) == pytest.approx(norm, rel=1e-12)
     for ours, weights in zip(params.values(), theirs, strict=True):
         np.testing.assert_allclose(-ours, weights.grad.numpy(), rtol=1e-12)
 
 
-async def test_a_kill_in_the_middle_of_an_update_changes_nothing(optimizer, params):
+async def test_a_kill_in_the_middle_of_an_update_changes_nothing(optimizer, params, learner):
     reached, release, rule = threading.Event(), threading.Event(), Interrupted(1.0)
     rule.interrupt = lambda: (reached.set(), release.wait(PATIENCE_S))
-    call = asyncio.create_task(call_until_answered(optimizer, update(1, rule)))
+    learner.rule = rule
+    call = asyncio.create_task(call_until_answered(optimizer, update(1)))
     assert await asyncio.to_thread(reached.wait, PATIENCE_S)
     optimizer.kill()
     assert listed(params) == [-2, 2]
@@ -82,24 +91,28 @@ async def test_a_kill_in_the_middle_of_an_update_changes_nothing(optimizer, para
     assert (await call, listed(params)) == (5, [-2, -2])
 
 
-async def test_a_torn_model_is_refused_from_then_on_and_others_are_not(optimizer, params):
-    rule = Interrupted(1.0)
+async def test_a_torn_model_is_refused_from_then_on_and_others_are_not(optimizer, params, learner):
+    rule = learner.rule = Interrupted(1.0)
     rule.interrupt = lambda: 1 / 0
-    for message in (update(1, rule), update(2), Export(0)):
+    for message in (update(1), update(2), Export(0)):
         with pytest.raises(ac.Refuse, match=r"failed half way \(ZeroDivisionError"):
             await call_until_answered(optimizer, message)
     assert listed(params) == [-2, 2]
-    await call_until_answered(optimizer, Register(1, params))
+    await call_until_answered(optimizer, Register(1, RuleLearner(params, ac.optim.SGD(1.0))))
     assert await call_until_answered(optimizer, update(1, model=1)) == 5
 
 
-async def test_an_imported_model_goes_on_as_its_donor_does(optimizer, params):
-    rule, taker = ac.optim.AdamW(0.1), {"a": np.zeros(1), "b": np.zeros(1)}
-    await call_until_answered(optimizer, update(1, rule, scale=-7))
+async def test_an_imported_model_goes_on_as_its_donor_does(optimizer, params, learner):
+    learner.rule, taker = ac.optim.AdamW(0.1), {"a": np.zeros(1), "b": np.zeros(1)}
+    await call_until_answered(optimizer, update(1, scale=-7))
     state = copy.deepcopy(await call_until_answered(optimizer, Export(0)))
-    for message in (Register(1, taker), Import(1, state), Import(1, state)):
+    for message in (
+        Register(1, RuleLearner(taker, ac.optim.AdamW(7))),
+        Import(1, state),
+        Import(1, state),
+    ):
         await call_until_answered(optimizer, message)
     assert listed(taker) == pytest.approx([1.099, 2.098])
-    for message in (update(1, rule, model=1), update(2, rule, model=1), update(2, rule)):
+    for message in (update(1, model=1), update(1, model=1), update(2)):
         await call_until_answered(optimizer, message)
     assert listed(taker) == listed(params) != pytest.approx([1.099, 2.098])

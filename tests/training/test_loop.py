@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.training.batches import deal, redeal
+from actorcomm.training.batches import Dealer
 
 
 @pytest.fixture
@@ -162,14 +162,16 @@ def test_shares_cover_the_batch_once_through_any_losses(micro_batch):
     rng = np.random.default_rng(0)
     for _ in range(200):
         batch, ranks = range(7, 8 + rng.integers(40)), list(range(rng.integers(1, 10)))
-        shares = deal(batch, micro_batch, ranks)
+        speeds = {rank: rng.uniform(0.1, 5) for rank in ranks} if rng.integers(2) else {}
+        dealer = Dealer(micro_batch, rng.integers(1, 3), speeds)
+        shares = dealer.deal(batch, ranks)
         while True:
             samples = [sample for pieces in shares.values() for piece in pieces for sample in piece]
             assert sorted(samples) == list(batch)
             if len(ranks) == 1:
                 break
             ranks.pop(rng.integers(len(ranks)))
-            before, shares = shares, redeal(shares, micro_batch, ranks)
+            before, shares = shares, dealer.redeal(shares, ranks)
             assert all(shares[rank][: len(before[rank])] == before[rank] for rank in ranks)
 
 
@@ -177,7 +179,7 @@ def test_a_dropped_trainer_frees_its_weights_and_residuals(comm):
     params, trainer = make_trainer(comm, codec="topk")
     run(trainer.steps(8))
     weights = weakref.ref(params["w"])
-    residual = weakref.ref(trainer._slots["w"].memory.residual)
+    residual = weakref.ref(trainer._stepper.feedback.memories["w"].residual)
     del params, trainer
     run(make_trainer(comm)[1].steps(8))
     gc.collect()

@@ -1,0 +1,12 @@
+"""Training PyTorch models. It needs the extra `torch`."""
+
+import importlib.util
+
+from actorcomm.errors import Unavailable, install_command
+
+if importlib.util.find_spec("torch") is None:
+    raise Unavailable(f"actorcomm.torch needs PyTorch. Run {install_command('torch')}.")
+
+from actorcomm.torch.trainer import Step, Trainer
+
+__all__ = ["Step", "Trainer"]

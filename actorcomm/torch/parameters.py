@@ -1,0 +1,79 @@
+"""A module's parameters by name, and as the arrays that the engine works on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.layout import as_array
+from actorcomm.errors import InvalidArgument
+
+Tensors = Mapping[str, Any]
+
+
+class Views(Mapping[str, Array]):
+    """Each is made when it is asked for, since a parameter's `data` can be replaced."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return view_of(self.tensors[name], name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+
+def as_real(tensor: Any) -> Any:
+    """Optimizers and sums take a complex number for two real ones."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def view_of(tensor: Any, name: str) -> Array:
+    return as_array(as_real(tensor.detach()), name)
+
+
+def check_model(model: Any) -> Any:
+    """Returns the module whose names count, which for a compiled one is the original."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgument(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    module = getattr(model, "_orig_mod", model)
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        raise InvalidArgument(
+            f"the trainer takes the place of {type(module).__name__}; pass the plain module"
+        )
+    for name, each in module.named_parameters():
+        if torch.nn.parameter.is_lazy(each) or each.is_meta:
+            raise InvalidArgument(
+                f"the parameter {name} has no values yet. Run one batch through a lazy module, or "
+                "move one on the meta device with to_empty(), before making the trainer."
+            )
+    if next(module.parameters(), None) is None:
+        raise InvalidArgument("model has no parameters")
+    return module
+
+
+def name_all(module: Any, optimizer: Any) -> dict[str, Any]:
+    """A tied parameter has its first name. One outside the model is named by its place."""
+    named = dict(module.named_parameters())
+    known = {*map(id, named.values())}
+    for number, group in enumerate(getattr(optimizer, "param_groups", ())):
+        for place, each in enumerate(group["params"]):
+            if id(each) not in known:
+                named[f"param_groups[{number}][{place}]"] = each
+    return named
+
+
+def device_of(trained: Tensors) -> Any:
+    devices = {each.device: name for name, each in trained.items()}
+    if len(devices) > 1:
+        places = " and ".join(f"{name} on {device}" for device, name in devices.items())
+        raise InvalidArgument(
+            f"a rank's trained parameters must be on one device, but there are {places}. "
+            "Use model.to(comm.device) before making the optimizer."
+        )
+    return next(iter(devices))

@@ -1,0 +1,127 @@
+"""One attempt to reduce a step's gradients. Buckets leave in order, as soon as each is complete."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from actorcomm.arrays.dtypes import Array
+from actorcomm.comm import exchanges, reductions
+from actorcomm.comm.operation import Operation
+from actorcomm.compression.attempt import Tensor
+from actorcomm.compression.codec import Codec
+from actorcomm.compression.keys import Slot
+from actorcomm.compression.norms import is_finite
+from actorcomm.rank.communicator import Communicator
+from actorcomm.training.feedback import Feedback
+from actorcomm.training.gradients import Bucket, GradientSum
+from actorcomm.training.script import Waits
+
+
+class Flight:
+    """All members start the same operations in the same order, however early each of them can.
+
+    A member that has had to change a bucket after it left is *stale*, and all then try again.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        sums: GradientSum,
+        buckets: list[Bucket],
+        codec: Codec | None,
+        feedback: Feedback,
+    ) -> None:
+        self._comm, self._sums, self._buckets = comm, sums, buckets
+        self._codec, self._feedback = codec, feedback
+        self._operations: list[Operation[Any]] = []
+        self._slots: list[list[Slot]] = []  # of each bucket that has left through a codec
+        self._weight: Array | None = None  # over all ranks, for each sample of the step
+        self._ready: set[str] = set()
+        self._gone: set[str] = set()
+        self._left = 0  # buckets
+        self._checked = 0  # names in the next one
+        self.is_stale = False
+
+    def open(self, weight: float) -> None:
+        """This rank's whole weight is known, as a part of the step's samples."""
+        if self._weight is None:
+            self._weight = np.array([weight])
+            if self._codec is not None:
+                self.sum(self._weight, "the weights of a step")
+
+    def is_gone(self, name: str) -> bool:
+        """Whether its sum must not be changed without a `recall`."""
+        return name in self._gone
+
+    def ready(self, name: str) -> None:
+        """After `open`: nothing more will be added to this one."""
+        self._ready.add(name)
+        while self._left < len(self._buckets) and not self.is_stale:
+            names = self._buckets[self._left].names
+            while self._checked < len(names) and names[self._checked] in self._ready:
+                self._checked += 1
+            if self._checked < len(names):
+                return
+            self._launch()
+
+    def launch_rest(self) -> None:
+        while self._left < len(self._buckets):
+            self._launch()
+
+    def recall(self) -> None:
+        """Take the sums back. It waits for the peers to send the same buckets."""
+        for operation in self._operations:
+            operation._block()
+        self.is_stale |= bool(self._operations)
+        self._ready, self._gone, self._checked = set(), set(), 0
+
+    def sum(self, array: Array, what: str) -> None:
+        """Add a small host array's reduction, in place. Ranks whose `what` differs raise."""
+        signature = exchanges.fit_text(f"{what}, {exchanges.describe(array.dtype, array.shape)}")
+        plain = reductions.reduction_of("sum", array.dtype, array.shape, "auto")
+        named = dataclasses.replace(
+            plain, signature=signature, header=exchanges.header_of(signature)
+        )
+        self._track(self._comm._channel.all_reduce(named, array, array, strict=True))
+
+    def land(self) -> Waits[set[tuple[int, ...]]]:
+        """Wait for all that has been started, and then raise the first error. Returns who gave."""
+        for operation in self._operations:
+            while not operation.done():
+                yield operation
+        yield self._operations[-1]  # `async for` lets other tasks run at least once in a step.
+        for operation in self._operations:
+            operation.wait()
+        return {operation.contributors for operation in self._operations}
+
+    def commit_residuals(self, used: set[str], overflowed: bool) -> None:
+        """After an overflow, only those change that a codec has tamed because of it."""
+        for bucket, slots in zip(self._buckets, self._slots, strict=False):
+            if not (overflowed and is_finite(self._sums.total[bucket.stretch])):
+                self._feedback.commit(slot for slot in slots if slot.name in used)
+
+    def _launch(self) -> None:
+        comm, sums, bucket = self._comm, self._sums, self._buckets[self._left]
+        self._left, self._checked = self._left + 1, 0
+        self._gone.update(bucket.names)
+        sums.seal(bucket.names)
+        if self._codec is None:
+            own, total = sums.own[bucket.stretch], sums.total[bucket.stretch]
+            self._track(reductions.all_reduce(comm._channel, own, "sum", total, strict=True))
+            return
+        self._slots.append(slots := [*map(self._feedback.lend, bucket.names)])
+        tensors = [Tensor(sums.own_by_name[slot.name], slot) for slot in slots]
+        totals, weight = [sums.total_by_name[name] for name in bucket.names], self._weight
+        assert weight is not None
+
+        def scale() -> float:
+            """Means are encoded, so that residuals mean the same whatever a step's weight."""
+            return float(1 / weight[0]) if weight[0] else 0.0
+
+        pending = comm._compressed.sum_into(self._codec, tensors, totals, scale)
+        self._track(comm._channel.submit(pending))
+
+    def _track(self, operation: Operation[Any]) -> None:
+        operation._seen = True
+        self._operations.append(operation)

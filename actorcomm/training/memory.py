@@ -1,0 +1,72 @@
+"""How full this rank's memory is, and giving back what pools hold."""
+
+import contextlib
+import gc
+import logging
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+from actorcomm.actors.platform import this_thread
+from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.pool import BufferPool
+
+log = logging.getLogger("actorcomm")
+
+CHECK_INTERVAL_S = 5.0
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def utilisation(on_gpu: bool) -> float:
+    """From 0 to 1. On the host it is of the tightest limit: the machine's, a cgroup's or ulimit."""
+    if on_gpu:
+        gpu = this_rank.require()
+        with gpu.current():
+            free, total = gpu.cupy.cuda.runtime.memGetInfo()
+        return float(1 - free / total)
+    machine, (limit, _) = psutil.virtual_memory(), resource.getrlimit(resource.RLIMIT_AS)
+    own = 0 if limit == resource.RLIM_INFINITY else psutil.Process().memory_info().vms / limit
+    return float(max(1 - machine.available / machine.total, own, *_of_cgroups()))
+
+
+def _of_cgroups() -> list[float]:
+    """Of this process's in version 2, and of those above it that have a limit."""
+    shares = []
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        for folder in (CGROUPS / each for each in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                limit = int((folder / "memory.max").read_text())
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                used = int((folder / "memory.current").read_text()) - int(stat["inactive_file"])
+                shares.append(used / limit)
+    return shares
+
+
+def release(pool: BufferPool) -> None:
+    gc.collect()
+    pool.release_idle(older_than_s=0)
+    if (gpu := this_rank.gpu) is not None:
+        with gpu.current():
+            gpu.release_cooled()
+            gpu.cupy.get_default_memory_pool().free_all_blocks()
+        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+class Watch:
+    """Looks between two steps, at most once in `CHECK_INTERVAL_S`."""
+
+    def __init__(self, pool: BufferPool, release_above: float | None) -> None:
+        self._pool, self._release_above = pool, release_above
+        self._due = 0.0
+
+    def look(self, on_gpu: bool) -> None:
+        if self._release_above is None or (now := this_thread.platform.now()) < self._due:
+            return
+        self._due = now + CHECK_INTERVAL_S
+        if (share := utilisation(on_gpu)) > self._release_above:
+            log.info("releasing pooled memory, since %.0f%% is in use", 100 * share)
+            release(self._pool)

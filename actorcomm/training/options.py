@@ -1,0 +1,119 @@
+"""The options that both trainers take, checked."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from actorcomm.compression.codec import Codec, require_flag, require_share
+from actorcomm.compression.parse import as_codec
+from actorcomm.errors import InvalidArgument, require_choice, require_count, require_number
+from actorcomm.optim.scaling import LossScale
+from actorcomm.storage import as_folder
+from actorcomm.training.tuning import Tuning
+
+LOSS_SCALES = {"fp32": None, "fp16": LossScale(), "bf16": LossScale(256.0)}
+REPRODUCIBLE_PIECES = 8  # of a step, if the user names no size
+
+# Ranks on which any of these differs get a Mismatch.
+_SHARED = (
+    *("global_batch", "micro_batch", "shuffle", "seed", "clip_norm", "codec", "precision"),
+    *("reproducible", "balance", "bucket_bytes", "loss_scale", "tune"),
+)
+
+
+@dataclass(kw_only=True)
+class Options:
+    """docs/training.md explains them."""
+
+    global_batch: int
+    micro_batch: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    codec: Codec | None = None
+    clip_norm: float | None = None
+    precision: str = "fp32"
+    loss_scale: LossScale | None = None
+    reproducible: bool = False
+    balance: bool = False
+    tune: Tuning | None = None
+    bucket_bytes: int = 25 << 20
+    pool_bytes: int | None = None
+    release_above: float | None = 0.9
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = 1000
+    checkpoint_seconds: float | None = 300.0
+    checkpoint_keep: int | None = 3
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise InvalidArgument(
+                f"a trainer has no option {unknown[0]!r}; it has {', '.join(known)}, and its own"
+            )
+        if "checkpoint_dir" not in given and any(name.startswith("checkpoint_") for name in given):
+            raise InvalidArgument("the checkpoint_ options need a checkpoint_dir to save to")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self.global_batch = require_count("global_batch", self.global_batch, 1)
+        self.shuffle, self.seed = bool(self.shuffle), require_count("seed", self.seed, 0)
+        self.bucket_bytes = require_count("bucket_bytes", self.bucket_bytes, 1)
+        require_flag("reproducible", self.reproducible)
+        require_flag("balance", self.balance)
+        for name in ("micro_batch", "checkpoint_every", "checkpoint_keep"):
+            self._check(name, lambda name, value: require_count(name, value, 1))
+        for name in ("clip_norm", "checkpoint_seconds"):
+            self._check(name, lambda name, value: require_number(name, value, 0, above=True))
+        self._check("pool_bytes", lambda name, value: require_count(name, value, 0))
+        self._check("release_above", require_share)
+        self._check("checkpoint_dir", as_folder)
+        self._check("codec", lambda _, value: as_codec(value))
+        self._check("loss_scale", _check_loss_scale)
+        self._check("tune", _check_tuning)
+        self.precision = self.precision or "fp32"
+        require_choice("precision", self.precision, LOSS_SCALES)
+        self.loss_scale = self.loss_scale or LOSS_SCALES[self.precision]
+        self._check_together()
+
+    def describe(self) -> str:
+        """Those that all ranks must share, where they are not the default."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        shown = [
+            name for name in _SHARED if getattr(self, name) != defaults[name] or name == "seed"
+        ]
+        saves = [f"checkpoint_every={self.checkpoint_every}"] * (self.checkpoint_dir is not None)
+        return ", ".join([*(f"{name}={getattr(self, name)}" for name in shown), *saves])
+
+    def _check(self, name: str, check: Callable[[str, Any], object]) -> None:
+        if (value := getattr(self, name)) is not None:
+            setattr(self, name, check(name, value))
+
+    def _check_together(self) -> None:
+        tunes_codec = self.tune is not None and bool(self.tune.codecs)
+        if self.codec is not None and tunes_codec:
+            raise InvalidArgument("give either codec or Tuning(codecs=...), which chooses one")
+        if self.reproducible:
+            if self.codec is not None or tunes_codec:
+                raise InvalidArgument(
+                    "reproducible=True cannot go with a codec: each rank compresses its own sum, "
+                    "so the result depends on who computed what. Leave one of them out."
+                )
+            piece = max(2, -(-self.global_batch // REPRODUCIBLE_PIECES))
+            self.micro_batch = self.micro_batch or piece
+
+
+def _check_loss_scale(name: str, value: object) -> LossScale:
+    if not isinstance(value, LossScale):
+        raise InvalidArgument(f"{name} must be an actorcomm.LossScale; got {value!r}")
+    return value
+
+
+def _check_tuning(name: str, value: object) -> Tuning | None:
+    if isinstance(value, bool):
+        return Tuning() if value else None
+    if not isinstance(value, Tuning):
+        raise InvalidArgument(f"{name} must be True or an actorcomm.Tuning; got {value!r}")
+    return value
