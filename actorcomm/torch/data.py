@@ -71,6 +71,7 @@ class _Indexed(Indices):
         self._loading = loading
         pins = loading.device.type == "cuda"
         self._prefetcher = Prefetcher(loading, loading.workers, pins) if loading.workers else None
+        self._planned: Callable[[range], list[range]] | None = None
 
     def load(self, micro: MicroBatch) -> Any:
         if self._prefetcher is not None and self._prefetcher.has_next(micro):
@@ -78,9 +79,13 @@ class _Indexed(Indices):
         return self._loading.on_device(self._loading[self._order_for(micro)])
 
     def expect(self, cursor: Cursor, own: Callable[[range], list[range]]) -> None:
-        if self._prefetcher is not None and (span := self.span(cursor)) is not None:
-            first = [MicroBatch(cursor.epoch, part) for part in own(span.positions)]
-            self._prefetcher.expect(first, self._orders(cursor, own))
+        prefetcher, span = self._prefetcher, self.span(cursor)
+        if prefetcher is None or span is None or not (parts := own(span.positions)):
+            return
+        is_planned = self._planned is not None and self._planned(span.positions) == parts
+        if not (is_planned and prefetcher.has_next(MicroBatch(cursor.epoch, parts[0]))):
+            self._planned = own
+            prefetcher.follow(self._orders(cursor, own))
 
     def close(self) -> None:
         if self._prefetcher is not None:

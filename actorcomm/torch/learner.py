@@ -57,17 +57,22 @@ class TorchLearner:
         with self._beside_the_model():
             saved = tree_map_only(torch.Tensor, torch.clone, state["optimizer"])
             optimizer.load_state_dict(saved)
-            self._restore_types(saved)
+            self._mend(saved)
         if self._scheduler is not None and state["scheduler"] is not None:
             refill(self._scheduler, state["scheduler"])
 
-    def _restore_types(self, saved: Mapping[str, Any]) -> None:
-        """torch casts the state to its parameter's type, and the replicas would drift apart."""
+    def _mend(self, saved: Mapping[str, Any]) -> None:
+        """torch casts the state to its parameter's type, so that replicas would drift apart. And
+        it arrives in C order, where a fused optimizer takes it for laid out as the parameter is."""
         for group, its in zip(self._optimizer.param_groups, saved["param_groups"], strict=True):
             for parameter, number in zip(group["params"], its["params"], strict=True):
                 for key, value in saved["state"].get(number, {}).items():
                     kept = self._optimizer.state[parameter]
-                    if torch.is_tensor(value) and kept[key].dtype != value.dtype:
+                    if not torch.is_tensor(value):
+                        continue
+                    if value.shape == parameter.shape and not parameter.is_contiguous():
+                        kept[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                    elif kept[key].dtype != value.dtype:
                         kept[key] = value.to(kept[key].device)
 
     def _fit(self, gradient: Any, parameter: Any) -> Any:

@@ -65,6 +65,12 @@ def name_all(module: Any, optimizer: Any) -> dict[str, Any]:
         for place, each in enumerate(group["params"]):
             if id(each) not in known:
                 named[f"param_groups[{number}][{place}]"] = each
+    if outside := len(named) - len(known):
+        given = sum(len(group["params"]) for group in optimizer.param_groups)
+        if given == outside:
+            raise InvalidArgument(
+                "the optimizer has none of the model's parameters; make it from model.parameters()"
+            )
     return named
 
 

@@ -49,12 +49,10 @@ class Prefetcher:
             generator=torch.Generator(),  # It would draw from the user's.
         )
 
-    def expect(self, first: list[MicroBatch], orders: Iterator[Order]) -> None:
-        """`orders` begins with the `first`. It takes the plan's place unless that does so too."""
-        given = self._plan.given
-        if first and (not given or any(a != b for a, b in zip(first, given, strict=False))):
-            self._plan.orders, self._plan.given = orders, deque()
-            self._batches = iter(self._loader)
+    def follow(self, orders: Iterator[Order]) -> None:
+        """In place of the earlier plan, whose micro-batches are thrown away."""
+        self._plan.orders, self._plan.given = orders, deque()
+        self._batches = iter(self._loader)
 
     def has_next(self, micro: MicroBatch) -> bool:
         return bool(self._plan.given) and self._plan.given[0] == micro

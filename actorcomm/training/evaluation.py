@@ -50,7 +50,7 @@ class Evaluation:
                 self._compute(self._dealer.deal(span.positions, [self._comm.rank]))
                 sums = self._sums
             else:
-                self._source.expect(cursor, self._own)
+                self._source.expect(cursor, partial(self._own, self._comm.members))
                 attempt = partial(self._attempt, len(span.positions))
                 sums = yield from cover(self._comm, self._dealer, span.positions, attempt)
             totals = [functools.reduce(_add, [*totals, *(sums[start] for start in sorted(sums))])]
@@ -59,8 +59,8 @@ class Evaluation:
             raise InvalidArgument("there is nothing to evaluate: the data set is empty")
         return totals[0]
 
-    def _own(self, batch: range) -> list[range]:
-        return list(self._dealer.deal(batch, self._comm.members)[self._comm.rank])
+    def _own(self, members: tuple[int, ...], batch: range) -> list[range]:
+        return list(self._dealer.deal(batch, members)[self._comm.rank])
 
     def _compute(self, shares: Shares) -> None:
         for piece in shares[self._comm.rank]:

@@ -47,14 +47,12 @@ class Share:
         self._is_torn = False
         sums.reset()
 
-    def cut(self, piece: range) -> list[range]:
-        return self.dealer.cut(piece, self.pacer.limit)
-
     def compute(self, pieces: Sequence[range]) -> Iterator[Any]:
         """Yields the micro-batches of those that it has not computed yet."""
         while fresh := [piece for piece in pieces if piece not in self.rows]:
             self.rows.update((piece, [0.0] * COLUMNS) for piece in fresh)
-            self._queue = deque((piece, part) for piece in fresh for part in self.cut(piece))
+            parts = {piece: self.dealer.cut(piece, self.pacer.limit) for piece in fresh}
+            self._queue = deque((piece, part) for piece in fresh for part in parts[piece])
             while self._queue:
                 self._began = this_thread.platform.now()
                 micro = MicroBatch(self.cursor.epoch, self._queue[0][1])

@@ -66,14 +66,14 @@ class Stepper:
         replica.begin_step()
         if replica.trained() is not self.sums.params:
             self.sums = self._new_sums()
-        dealer, members = self.pacer.dealer(cursor.step), comm.members
+        dealer, members, limit = self.pacer.dealer(cursor.step), comm.members, self.pacer.limit
         share = Share(
             replica, self.sums, source, self.pacer, dealer, cursor, span, self.scale.value
         )
 
         def own(batch: range) -> list[range]:
             pieces = dealer.deal(batch, members)[comm.rank]
-            return [part for piece in pieces for part in share.cut(piece)]
+            return [part for piece in pieces for part in dealer.cut(piece, limit)]
 
         source.expect(cursor, own)
         self.unfinished = cursor.step

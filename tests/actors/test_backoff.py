@@ -10,7 +10,7 @@ from tests.actors.probes import after, crash, kill, settle, states
 
 @pytest.fixture
 def no_jitter(monkeypatch):
-    monkeypatch.setattr(random, "random", lambda: 0.0)
+    monkeypatch.setattr(random.SystemRandom, "random", lambda self: 0.0)
 
 
 async def delay_of_restart(top, clock):
