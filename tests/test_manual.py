@@ -14,6 +14,18 @@ EXAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
+DIFF_AROUND = """
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+for code in ({ddp!r}, {ours!r}):
+    inputs, model, loss_fn = torch.randn(2048, 1), torch.nn.Linear(1, 1), torch.nn.MSELoss()
+    dataset, optimizer = TensorDataset(inputs, 3 * inputs), torch.optim.SGD(model.parameters(), 0.2)
+    exec(code)
+    assert abs(next(model.parameters()).item() - 3) < 0.01
+"""
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -32,6 +44,17 @@ def test_links_lead_somewhere(page):
         linked = (page.parent / target).read_text(errors="replace")  # It may be a picture.
         headings = re.findall(r"^#+ (.*)", linked, re.M)
         assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
+
+
+def test_both_sides_of_the_readmes_diff_train_the_model(jobs, tmp_path):
+    lines = re.search(r"```diff\n(.*?)```", PAGES[0].read_text(), re.S)[1].splitlines()
+    ddp, ours = ("\n".join(line[1:] for line in lines if line[0] == side) for side in "-+")
+    (script := tmp_path / "both.py").write_text(DIFF_AROUND.format(ddp=ddp, ours=ours))
+    rendezvous = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    job = jobs.command(
+        "run", "-n", 1, script, environment=rendezvous | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert job.exit_code() == 0, job.output
 
 
 def test_digits_reaches_its_accuracy_with_compression(jobs):

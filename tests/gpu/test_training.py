@@ -162,3 +162,58 @@ def test_digits_learns_on_a_gpu_beside_a_cpu(jobs, gpus):
     job = jobs.command("run", "-n", 2, "--devices", "0,cpu", *script, environment=gpus(1))
     assert job.exit_code() == 0, job.output
     assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 80
+
+
+def with_every_option(comm, folder):
+    import cupy
+
+    place, fetch = (np.array, np.array) if comm.device == "cpu" else (cupy.asarray, cupy.asnumpy)
+    params = {name: place(each) for name, each in problem.make_params().items()}
+    options = {"reproducible": True, "precision": "fp16", "bucket_bytes": 1, "balance": True}
+    options |= {"release_above": 1e-9, "clip_norm": CLIP_NORM, "checkpoint_dir": folder}
+    trainer = ac.ArrayTrainer(comm, params, ac.optim.AveragedAdam(), global_batch=BATCH, **options)
+    for step in trainer.steps(problem.N_SAMPLES, epochs=2):
+        for indices in step:
+            here = {name: fetch(weights) for name, weights in params.items()}
+            gradients, loss = problem.gradients_and_loss(here, indices)
+            gradients["b"][0] *= np.inf if step.index == 2 and 7 in indices % 8 else 1
+            step.add({name: place(step.loss_scale * g) for name, g in gradients.items()}, loss)
+    with trainer.averaged():
+        total = trainer.evaluate(5, lambda indices: params["b"] * len(indices))
+    return total.tobytes(), [fetch(each).tobytes() for each in trainer.model_state().values()]
+
+
+def test_a_mixed_job_has_the_bits_of_one_cpu_rank(jobs, gpus, tmp_path):
+    options = {"restarts": 0, "flags": ["--devices", "0,cpu"], "environment": gpus(1)}
+    mixed = jobs.run(with_every_option, 2, str(tmp_path / "mixed"), **options)
+    options["flags"] = ["--devices", "cpu"]
+    alone = jobs.run(with_every_option, 1, str(tmp_path / "alone"), **options)
+    assert mixed[0] == mixed[1] == alone[0]
+
+
+def trains_modules(comm):
+    import torch
+
+    from tests.torch.cases import CASES, DATA
+
+    outcomes = {}
+    for name, case in CASES.items():
+        model, trainer = case.trainer(comm)
+        for step in trainer.steps(DATA, max_steps=20):
+            for batch in step:
+                step.backward(*case.loss(model, *batch))
+            trainer.extra.setdefault("history", []).append((step.loss, step.grad_norm))
+        state = {key: each.cpu() for key, each in trainer.model_state().items()}
+        outcomes[name] = state, trainer.extra["history"]
+        torch.use_deterministic_algorithms(False)
+    return outcomes
+
+
+def test_the_torch_trainer_follows_torch_on_real_gpus(jobs, gpus, request):
+    if not request.config.getoption("gpu"):
+        pytest.skip("the double has no autograd; `make test-gpu` runs this on real GPUs")
+    from tests.torch.cases import CASES
+
+    results = jobs.start(trains_modules, 2, restarts=0, environment=gpus(2)).results(timeout=800)
+    for name, case in CASES.items():
+        case.check([outcomes[name] for outcomes in results.values()])

@@ -68,9 +68,9 @@ class Case:
     by_tokens: bool = False
     rtol: float = 1e-9
 
-    def build(self, seed):
+    def build(self, seed, device="cpu"):
         torch.manual_seed(seed)
-        model = self.model()
+        model = self.model().to(device)
         optimizer = self.optimizer(model.parameters())
         return model, optimizer, self.scheduler and self.scheduler(optimizer)
 
@@ -82,7 +82,7 @@ class Case:
 
     def trainer(self, comm):
         """Only the first founder starts from the right weights."""
-        model, optimizer, scheduler = self.build(seed=comm.rank + 9 * comm.joined_late)
+        model, optimizer, scheduler = self.build(comm.rank + 9 * comm.joined_late, comm.device)
         if self.ours is not None:
             optimizer, scheduler = self.ours(), scheduler and (lambda n: 0.05 * 0.9**n)
         options = {"global_batch": BATCH, "shuffle": False, "scheduler": scheduler}

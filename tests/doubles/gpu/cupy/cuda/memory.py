@@ -82,6 +82,9 @@ class MemoryPool:
     def total_bytes(self):
         return sum(block.capacity for block in _blocks.of_device(_machine.current_device()))
 
+    def free_all_blocks(self, stream=None):
+        """It keeps none."""
+
     def get_limit(self):
         return self._limits.get(_machine.current_device(), 0)
 
