@@ -34,14 +34,8 @@ class Step(BaseStep[Any]):
         share, replica = self._share, self._share.replica
         assert isinstance(replica, ModuleReplica)
         weight = share.check_weight(weight, self._call)
-        if weight and not (torch.is_tensor(loss) and loss.numel() == 1 and loss.requires_grad):
-            got = repr(loss)
-            if torch.is_tensor(loss):
-                got = f"the shape {tuple(loss.shape)}, with requires_grad={loss.requires_grad}"
-            raise InvalidArgument(
-                "loss must be a tensor of one number that requires a gradient, such as the mean "
-                f"over the micro-batch; got {got}"
-            )
+        if weight:
+            check_loss(loss)
         replica.backward(loss, weight, share)
         share.end(loss.item() if weight else 0.0, weight)
 
@@ -50,6 +44,17 @@ class Step(BaseStep[Any]):
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _Loop(self)
+
+
+def check_loss(loss: Any) -> None:
+    if not (torch.is_tensor(loss) and loss.numel() == 1 and loss.requires_grad):
+        got = repr(loss)
+        if torch.is_tensor(loss):
+            got = f"the shape {tuple(loss.shape)}, with requires_grad={loss.requires_grad}"
+        raise InvalidArgument(
+            "loss must be a tensor of one number that requires a gradient, such as the mean "
+            f"over the micro-batch; got {got}"
+        )
 
 
 class _Loop:

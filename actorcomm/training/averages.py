@@ -28,7 +28,7 @@ def swapping_in_averages(replica: Replica) -> Iterator[None]:
         state = replica.named_state()
         return [*((name, params[name]) for name in averages), *((n, state[n]) for n in buffers)]
 
-    with _alone_on_the_gpu():
+    with alone_on_the_gpu():
         views = {name: as_array(each, name) for name, each in arrays()}
         before = {name: copy_beside(view, view) for name, view in views.items()}
         for name, average in averages.items():
@@ -36,13 +36,13 @@ def swapping_in_averages(replica: Replica) -> Iterator[None]:
     try:
         yield
     finally:
-        with _alone_on_the_gpu():
+        with alone_on_the_gpu():
             for name, each in arrays():
                 sides.copy(as_array(each, name), before[name])
 
 
 @contextlib.contextmanager
-def _alone_on_the_gpu() -> Iterator[None]:
+def alone_on_the_gpu() -> Iterator[None]:
     """CuPy's stream and torch's each wait for the other."""
     for event in this_rank.mark_callers():
         event.synchronize()

@@ -84,11 +84,7 @@ class Share:
                 f"an earlier {call} of this step failed half way, so this rank's sum of gradients "
                 "is torn. Let it exit: the others compute its share."
             )
-        if weight is None:
-            return len(self._open[1])
-        if not math.isfinite(checked := require_number("weight", weight, 0)):
-            raise InvalidArgument(f"weight must be finite; got {weight!r}")
-        return checked
+        return len(self._open[1]) if weight is None else require_weight(weight)
 
     def begin(self, weight: float) -> None:
         """The open micro-batch's gradients follow, through `add`, and then `end`."""
@@ -137,3 +133,9 @@ class Share:
     def _send_rest(self) -> None:
         self.flight.open(self._weight())
         self.flight.launch_rest()
+
+
+def require_weight(weight: object) -> float:
+    if not math.isfinite(checked := require_number("weight", weight, 0)):
+        raise InvalidArgument(f"weight must be finite; got {weight!r}")
+    return checked

@@ -30,7 +30,7 @@ class Step(BaseStep[Array]):
         those of `loss_scale * loss`.
         """
         share = self._share
-        weight, number = share.check_weight(weight, self._call), _as_number(loss)
+        weight, number = share.check_weight(weight, self._call), as_number(loss)
         checked = check_gradients(gradients, share.sums.params)
         share.begin(weight)
         for name, gradient in checked.items() if weight else ():
@@ -96,7 +96,7 @@ class ArrayTrainer(Engine):
         return self._evaluate(lambda _: source, measure, batch_size)
 
 
-def _as_number(loss: Any) -> float:
+def as_number(loss: Any) -> float:
     if foreign.is_cupys(loss):
         loss = sides.convert(as_array(loss, "loss"), gpu=False)
     try:
