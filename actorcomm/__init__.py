@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from actorcomm.rank.communicator import Communicator
     from actorcomm.rank.connect import connect
     from actorcomm.storage import has_checkpoint
+    from actorcomm.training.sites.arrays import FederatedAveraging, LocalSGD, Round
     from actorcomm.training.trainer import ArrayTrainer, Step
     from actorcomm.training.tuning import Tuning
 else:
@@ -65,9 +66,12 @@ else:
         "ArrayTrainer": "training.trainer",
         "Call": "comm.plan",
         "Communicator": "rank.communicator",
+        "FederatedAveraging": "training.sites.arrays",
+        "LocalSGD": "training.sites.arrays",
         "LossScale": "optim.scaling",
         "Operation": "comm.operation",
         "Plan": "comm.plan",
+        "Round": "training.sites.arrays",
         "Step": "training.trainer",
         "Tuning": "training.tuning",
         "attach": "cluster.attachment",
@@ -106,8 +110,10 @@ __all__ = [
     "Drained",
     "Evicted",
     "Exit",
+    "FederatedAveraging",
     "Ignore",
     "InvalidArgument",
+    "LocalSGD",
     "LossScale",
     "MailboxFull",
     "MembershipChanged",
@@ -124,6 +130,7 @@ __all__ = [
     "Refuse",
     "RemoteError",
     "Reply",
+    "Round",
     "StartFailed",
     "StateLost",
     "Status",

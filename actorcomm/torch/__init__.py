@@ -7,6 +7,7 @@ from actorcomm.errors import Unavailable, install_command
 if importlib.util.find_spec("torch") is None:
     raise Unavailable(f"actorcomm.torch needs PyTorch. Run {install_command('torch')}.")
 
+from actorcomm.torch.sites import FederatedAveraging, LocalSGD, Round
 from actorcomm.torch.trainer import Step, Trainer
 
-__all__ = ["Step", "Trainer"]
+__all__ = ["FederatedAveraging", "LocalSGD", "Round", "Step", "Trainer"]
