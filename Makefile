@@ -45,6 +45,7 @@ bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench recovery
 	$(BIN)/actorcomm bench actors
 	$(BIN)/actorcomm bench codecs
+	$(BIN)/actorcomm bench train
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev
@@ -70,8 +71,10 @@ $(GPU_VENV)/.gpu: $(BUILD_INPUTS)
 		pytest pytest-asyncio pytest-timeout
 	@touch $@
 
-# pip would compile on one core, and the packages' own tests too. It ignores files that fail.
+# pip would compile on one core, and the packages' own tests and transformers' hundreds of models
+# too. It ignores files that fail.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
-	@$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
+	@$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/(.*/tests|transformers/models)/' \
+		$(VENV)/lib || true
 	@touch $@ $(VENV)/.examples

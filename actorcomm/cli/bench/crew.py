@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import socket
 import subprocess
 import tempfile
@@ -20,7 +21,7 @@ class Line:
 
     def __init__(self, connection: socket.socket) -> None:
         with connection:
-            self._file = connection.makefile("rw")
+            self._file, self._descriptor = connection.makefile("rw"), connection.fileno()
 
     @classmethod
     def to_benchmark(cls, address: str) -> Self:
@@ -38,6 +39,10 @@ class Line:
             raise EOFError
         fields: dict[str, Any] = json.loads(text)
         return fields
+
+    def has_news(self) -> bool:
+        """Whether a first order has come, or the other end has gone."""
+        return bool(select.select([self._descriptor], [], [], 0)[0])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(json.loads, self._file)

@@ -1,0 +1,65 @@
+"""Each part's figures beside their targets."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from actorcomm.cli.bench.train import contest, sleeper
+from actorcomm.cli.bench.train.contest import DDP, OURS
+
+Figures = Mapping[str, Any]
+
+
+def print_contest(figures: Figures) -> None:
+    rates, by_round = figures["steps_per_second"], figures["speed_by_round"]
+    print(
+        f"{figures['model']} with {figures['optimizer']} on {contest.RANKS} ranks, "
+        f"threads={figures['threads']}, beside DDP on Gloo; median of {len(by_round)} turns"
+    )
+    _row("steps a second", f"{rates[OURS]:.2f}, and DDP {rates[DDP]:.2f}")
+    speed = f"{figures['speed']:.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
+    _row("our speed", speed, f"{figures['target']:.2f}x", figures["speed"] >= figures["target"])
+    if (memory := figures["memory"]) is None:
+        _row("memory", "only Linux can tell")
+    else:
+        peaks, most = memory["peak_bytes_per_rank"], memory["target_bytes"]
+        both = f"{_mib(peaks[OURS])}, and DDP {_mib(peaks[DDP])}"
+        _row("a rank's peak memory", both, f"at most {_mib(most)}", peaks[OURS] <= most)
+        _row("our node, which is not in that", _mib(memory["node_bytes"]))
+    _row("weights differ by", f"{figures['weight_difference']:.1e} of their change")
+
+
+def print_kills(figures: Figures) -> None:
+    kills, seconds = figures["kills"], figures["seconds"]
+    print(f"{sleeper.RANKS} sleeping ranks; SIGKILLs in {seconds:.1f} s: {kills}")
+    _share("of what living ranks could give", figures["share_of_living_ranks"], figures["target"])
+    _row(f"of {sleeper.RANKS} ranks that never die", f"{figures['share_of_all_ranks']:.1%}")
+    _row("a replacement connects after", f"{statistics.median(figures['absences_s']):.2f} s")
+    _audit(figures)
+
+
+def print_balance(figures: Figures) -> None:
+    balanced, unbalanced = figures["balanced"], figures["unbalanced"]
+    print(f"{sleeper.RANKS} sleeping ranks, of which one is {figures['slowdown']} times slower")
+    _share("of the ideal, with balance=True", balanced["share_of_ideal"], figures["target"])
+    _row("of the ideal, without", f"{unbalanced['share_of_ideal']:.1%}")
+    _row("balanced shares of the last step", ", ".join(map(str, balanced["shares"])))
+    _audit(balanced)
+
+
+def _audit(figures: Figures) -> None:
+    _row("samples lost, repeated", f"{figures['samples_lost']}, {figures['samples_repeated']}")
+    _row("relative error of the weights", f"{figures['weight_error']:.1e}")
+
+
+def _share(name: str, share: float, target: float) -> None:
+    _row(name, f"{share:.1%}", f"{target:.0%}", share >= target)
+
+
+def _row(name: str, figure: str, target: str = "", is_met: bool = False) -> None:
+    verdict = target and f"target {target}: {'met' if is_met else 'MISSED'}"
+    print(f"  {name:34}{figure:32}{verdict}".rstrip(), flush=True)
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.1f} MiB"

@@ -1,0 +1,41 @@
+"""A model whose compute is a sleep, and whose weights show which samples have reached them."""
+
+import time
+
+import numpy as np
+
+from actorcomm.arrays.dtypes import Array
+
+RANKS, GLOBAL_BATCH, SAMPLES = 4, 256, 1 << 16
+SECONDS_PER_SAMPLE = 0.0015
+LEARNING_RATE = 2.0**-10  # so low that the last weights still depend on every step
+
+# Sample i pulls the weights towards _PATTERN * _PULLS[i].
+_PATTERN = np.linspace(1, 2, 1 << 18, dtype=np.float32)
+_PULLS = np.random.default_rng(0).uniform(1, 2, SAMPLES)
+
+
+def make_params() -> dict[str, Array]:
+    return {"weights": np.zeros_like(_PATTERN), "uses": np.zeros(SAMPLES, np.float32)}
+
+
+def gradients(params: dict[str, Array], indices: Array, slowdown: float) -> dict[str, Array]:
+    """Under SGD, each of these samples adds 1 to its entry of `uses`."""
+    time.sleep(len(indices) * SECONDS_PER_SAMPLE * slowdown)
+    uses = np.zeros_like(params["uses"])
+    np.subtract.at(uses, indices, GLOBAL_BATCH / LEARNING_RATE / len(indices))
+    return {"weights": params["weights"] - _PATTERN * float(_PULLS[indices].mean()), "uses": uses}
+
+
+def audit(params: dict[str, Array], steps: int) -> dict[str, float]:
+    """Compare with so many unshuffled steps, worked out without a trainer."""
+    positions = np.arange(steps * GLOBAL_BATCH) % SAMPLES
+    surplus = np.rint(params["uses"]) - np.bincount(positions, minlength=SAMPLES)
+    level = 0.0
+    for pull in _PULLS[positions].reshape(steps, GLOBAL_BATCH).mean(axis=1):
+        level -= LEARNING_RATE * (level - pull)
+    return {
+        "samples_lost": int(-surplus[surplus < 0].sum()),
+        "samples_repeated": int(surplus[surplus > 0].sum()),
+        "weight_error": float(np.abs(params["weights"] / (_PATTERN * level) - 1).max()),
+    }
