@@ -1,0 +1,122 @@
+"""The torch examples, on small data that the tests make.
+
+Most run as a job of one in this process, which saves importing torch for each.
+"""
+
+import gzip
+import math
+import re
+import runpy
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.jobs import ROOT
+
+EXAMPLES = ROOT / "examples"
+WORDS = ["north", "south", "east", "west", "up", "down"]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    """`example(name, *arguments)` runs one, and returns what it has printed."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def text(tmp_path):
+    """Paragraphs of different lengths, in each of which the words go round in one order."""
+    paragraphs = [(WORDS * 6)[start:][:length] for start in range(6) for length in range(15, 25)]
+    (path := tmp_path / "text").write_text("\n\n".join(map(" ".join, paragraphs)))
+    return path
+
+
+def figure(pattern, output):
+    return float(re.search(rf"{pattern} ([\d.]+)", output)[1])
+
+
+def test_gpt_learns_a_text_through_a_kill(jobs, text):
+    script = [EXAMPLES / "gpt.py", "--text", text, "--steps", 51, "--batch", 2]
+    job = jobs.command("run", "-n", 2, "--restarts", 0, *script)
+    job.node.await_output(r"step 0 .* ranks 2")
+    min(psutil.Process(job.node.pid).children(), key=lambda rank: rank.pid).kill()
+    assert job.exit_code() == 0, job.output
+    assert re.search(r"step 50 .* ranks 1", job.output)
+    assert figure("test loss", job.output) < 3  # It starts at 8.
+
+
+def test_the_default_text_keeps_its_test_paragraphs_out_of_training():
+    train, test = runpy.run_path(str(EXAMPLES / "corpus.py"))["read_paragraphs"](None)
+    assert len(train) > 1000
+    assert len(test) > 50
+    assert not set(train) & set(test)
+
+
+def test_fashion_learns_and_goes_on_from_its_checkpoint(example, tmp_path):
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(256, size=(10, 784))
+    for part, count in (("train", 1280), ("t10k", 100)):
+        labels = rng.integers(10, size=count)
+        for kind, header, data in (
+            ("labels-idx1", 8, labels),
+            ("images-idx3", 16, patterns[labels]),
+        ):
+            content = gzip.compress(bytes(header) + data.astype("B").tobytes(), 1)
+            (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(content)
+    assert "epoch 0  step 9 " in example("fashion.py", "--data", tmp_path, "--epochs", 1)
+    output = example("fashion.py", "--data", tmp_path, "--epochs", 3, "--workers", 0)
+    assert re.findall(r"step (\d+)", output) == ["19", "29"]
+    assert figure("test accuracy", output) > 90
+
+
+def test_distilgpt2_exports_what_it_has_trained(example, text, tmp_path):
+    import tokenizers
+    import torch
+    import transformers
+
+    vocabulary = {word: number for number, word in enumerate(["<end>", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<end>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(tmp_path / "tiny")
+    sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 1, "n_head": 2}
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+
+    output = example("distilgpt2.py", "--model", "tiny", "--text", text, "--output", "tuned")
+    assert figure("after:", output) < 0.95 * figure("before:", output)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    # One paragraph at a time needs no padding.
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained("tuned"), []
+    for paragraph in text.read_text().split("\n\n")[::20]:
+        [tokens] = tokenizer(paragraph + "<end>", return_tensors="pt")["input_ids"]
+        scores = model(tokens[None]).logits[0, :-1]
+        losses += torch.nn.functional.cross_entropy(scores, tokens[1:], reduction="none").tolist()
+    assert math.exp(np.mean(losses)) == pytest.approx(figure("after:", output), abs=0.006)
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("fashion.py --data absent", "apt-get install dataset-fashion-mnist"),
+        ("gpt.py --text absent", "a file of UTF-8 text"),
+        ("gpt.py --text short", "a file with at least 20"),
+    ],
+)
+def test_bad_data_gets_a_remedy(example, tmp_path, command, remedy):
+    (tmp_path / "short").write_text("one paragraph")
+    with pytest.raises(SystemExit, match=remedy):
+        example(*command.split())
