@@ -1,8 +1,8 @@
 """LocalSGD and FederatedAveraging on arrays, against a serial simulation, on a virtual clock."""
 
-import copy
 import itertools
-import math
+import re
+import runpy
 from functools import partial
 
 import numpy as np
@@ -12,109 +12,24 @@ import actorcomm as ac
 from actorcomm.testing import Kill, inject, now, simulate, sleep
 from actorcomm.training.sites import engine
 from actorcomm.training.sites.plans import LocalEpochs
+from tests.jobs import ROOT
 from tests.training import problem
-
-SITES = [np.arange(0, 5), np.arange(5, 18), np.arange(18, 50)]
-BATCH, ROUNDS = 4, 8
-INNER = {
-    "plain": ("SGD", {"lr": 0.05}),
-    "momentum": ("SGD", {"lr": 0.02, "momentum": 0.9}),
-    "adam": ("Adam", {"lr": 0.02}),
-}
-DILOCO = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
-
-
-def make(comm, method, inner="plain", outer=None, place=np.array, **options):
-    """Only the first member's weights count."""
-    start = problem.make_params(seed=comm.rank + comm.joined_late)
-    params, (rule, settings) = {name: place(each) for name, each in start.items()}, INNER[inner]
-    options = {"batch_size": BATCH, "shuffle": False, "extra": {"history": []}} | options
-    options |= {"local_steps": 3} if method == "LocalSGD" else {}
-    optimizer, outer = getattr(ac.optim, rule)(**settings), outer and ac.optim.SGD(**outer)
-    return params, getattr(ac, method)(comm, params, optimizer, outer_optimizer=outer, **options)
-
-
-def train(comm, method, rounds=ROUNDS, hook=lambda comm, round_: sleep(0.02), **options):
-    """`hook` runs inside each batch."""
-    (params, trainer), own = make(comm, method, **options), SITES[comm.rank]
-    history = trainer.extra["history"]
-    for round_ in trainer.rounds(len(own), max_rounds=rounds):
-        for indices in round_:
-            hook(comm, round_)
-            round_.add(*problem.gradients_and_loss(params, own[indices]))
-        history.append(record(round_))
-    return params, history
-
-
-def record(round_):
-    names = ("index", "sampled", "contributors", "weights", "late", "lost", "skipped")
-    return {name: getattr(round_, name) for name in names} | {"loss": repr(round_.loss)}
-
-
-def agreed(values):
-    (params, history), *others = values.values()
-    for their_params, their_history in others:
-        assert their_history == history
-        assert all(their_params[name].tobytes() == params[name].tobytes() for name in params)
-    assert [each["index"] for each in history] == list(range(len(history)))
-    return params, history
-
-
-def descend(params, gradients, state, rule, settings):
-    """The textbook's formulas, which share no code with the package."""
-    count = state["count"] = state.get("count", 0) + 1
-    for name, gradient in gradients.items():
-        if rule == "Adam":
-            mean = state["m", name] = 0.9 * state.get(("m", name), 0) + 0.1 * gradient
-            square = state["v", name] = 0.999 * state.get(("v", name), 0) + 0.001 * gradient**2
-            step = mean / (1 - 0.9**count) / (np.sqrt(square / (1 - 0.999**count)) + 1e-8)
-        else:
-            momentum = settings.get("momentum", 0)
-            step = state[name] = momentum * state.get(name, 0) + gradient
-            step = gradient + momentum * step if settings.get("nesterov") else step
-        params[name] = params[name] - settings["lr"] * step
-
-
-def serially(method, history, inner="plain", outer=None, epochs=1, donor=min):
-    """The weights and the losses, if each round has had those contributors."""
-    common, outer_state, states, losses = problem.make_params(), {}, {0: {}, 1: {}, 2: {}}, []
-    for index, ranks in enumerate(each["contributors"] for each in history):
-        if method == "LocalSGD":
-            peer = states[donor(states)]
-            states = {rank: states.get(rank, copy.deepcopy(peer)) for rank in ranks}
-        else:
-            states = {rank: {} for rank in ranks}
-        models, counts, summed_loss = [], [], 0
-        for rank in ranks:
-            batches = np.split(SITES[rank], range(BATCH, len(SITES[rank]), BATCH))
-            if method == "LocalSGD":
-                batches = [*itertools.islice(itertools.cycle(batches), 3 * index, 3 * index + 3)]
-            models.append(model := dict(common))
-            counts.append(sum(map(len, batches * epochs)))
-            for batch in batches * epochs:
-                gradients, loss = problem.gradients_and_loss(model, batch)
-                summed_loss += loss * len(batch)
-                descend(model, gradients, states[rank], *INNER[inner])
-        losses.append(summed_loss / sum(counts) if ranks else math.nan)
-        if ranks:
-            mean = {n: np.average([m[n] for m in models], 0, counts) for n in common}
-            if outer is None:
-                common = mean
-            else:
-                descend(common, {n: common[n] - mean[n] for n in mean}, outer_state, "SGD", outer)
-    return common, losses
-
-
-def assert_as_serial(params, history, method, **how):
-    expected, losses = serially(method, history, **how)
-    for name in params:
-        np.testing.assert_allclose(params[name], expected[name], rtol=1e-9, atol=1e-12)
-    np.testing.assert_allclose([float(each["loss"]) for each in history], losses, rtol=1e-9)
+from tests.training.sites import (
+    DILOCO,
+    INNER,
+    SITES,
+    agreed,
+    assert_as_serial,
+    descend,
+    make,
+    record,
+    train,
+)
 
 
 @pytest.mark.parametrize("method", ["LocalSGD", "FederatedAveraging"])
 @pytest.mark.parametrize(
-    ("inner", "outer"), [("momentum", None), ("adam", None), ("plain", {"lr": 1}), ("adam", DILOCO)]
+    ("inner", "outer"), [("adam", None), ("plain", {"lr": 1}), ("momentum", DILOCO)]
 )
 def test_it_equals_a_serial_simulation(method, inner, outer):
     run = partial(train, method=method, rounds=4, inner=inner, outer=outer)
@@ -389,7 +304,7 @@ def test_sites_may_differ_in_batch_size_but_not_in_the_plan():
     def run(comm):
         _, history = train(comm, "LocalSGD", rounds=1, batch_size=1 + comm.rank)
         assert history[0]["weights"] == {0: 3, 1: 6}
-        with pytest.raises(ac.Mismatch, match="fraction=0.5"):
+        with pytest.raises(ac.Mismatch, match=r"fraction=0\.5"):
             train(comm, "FederatedAveraging", fraction=0.5 if comm.rank else 1)
 
     simulate(run, 2)
@@ -425,3 +340,13 @@ def test_bad_input_and_misuse_are_named():
             next(rounds)
 
     simulate(run, 1)
+
+
+def test_the_example_learns_more_than_any_site_knows(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("sys.argv", ["federated.py", "--sites", "3", "--rounds", "12"])
+    simulate(runpy.run_path(str(ROOT / "examples/federated.py"))["main"], 3)
+    found = re.findall(r"test accuracy ([\d.]+)%, against ([\d.]+)%", capsys.readouterr().out)
+    together, alone = np.array(found, float).T
+    assert together.tolist() == [together[0]] * 3
+    assert together[0] > 85 > 70 > alone.max()
