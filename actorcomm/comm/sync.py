@@ -122,7 +122,8 @@ class _Sync:
             statuses = [
                 Status(*each) for each in (yield from offers.tell(self.door, self._status(), party))
             ]
-            admits = any(status.sees_knock for status in statuses) or self._must_wait(statuses)
+            admits = any(status.sees_knock for status in statuses)
+            admits = admits or (yield from self._must_wait(party, statuses))
             # A newcomer would pair its first call in a group with one from before this sync.
             if admits and not any(
                 (yield from offers.tell(self.door, self._engine.is_short_handed, party))
@@ -137,11 +138,15 @@ class _Sync:
         self._engine.acknowledge(party.view)
         return result
 
-    def _must_wait(self, statuses: Sequence[Status]) -> bool:
-        """For more ranks. One that drains has no time for that."""
+    def _must_wait(self, party: Party, statuses: Sequence[Status]) -> Steps:
+        """For more ranks. One that drains has no time for that, even if it may not leave yet."""
+        standing = self._engine.standing
         could_admit = any(status.passes_state for status in statuses)
         is_urgent = any(status.drains for status in statuses)
-        return self._engine.standing.is_short and could_admit and not is_urgent
+        if not standing.is_short or not could_admit or is_urgent:
+            return False
+        is_held_back = standing.is_draining and not self._may_drain
+        return not any((yield from offers.tell(self.door, is_held_back, party)))
 
     def _status(self) -> Status:
         custody = self._custody

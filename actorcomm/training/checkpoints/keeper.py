@@ -100,7 +100,7 @@ class Keeper:
             self._is_new,
             (is_due or self._now() >= self._due_at) and not self._is_new,
             standing.is_draining,
-            halts or standing.is_short,
+            halts,
             self._clerk.look(),
         )
 

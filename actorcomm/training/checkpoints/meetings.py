@@ -15,6 +15,7 @@ from actorcomm.comm.channel import Channel
 from actorcomm.comm.handover import Handover, Parcel
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import Party, Pending, Procedure, Raised, Steps
+from actorcomm.comm.standing import Standing
 from actorcomm.rank.holdings import fetch
 from actorcomm.rank.saving import speaks_for_node
 from actorcomm.storage import Flat
@@ -45,15 +46,19 @@ def meet(job: Channel, report: Report, ledger: Ledger, has_news: bool) -> Operat
     """If nobody has news, it is one barrier, and gives None."""
 
     def pending() -> Pending:
-        return outlasting(SIGNATURE, partial(_meet, report, ledger, has_news))
+        return outlasting(SIGNATURE, partial(_meet, job.standing, report, ledger, has_news))
 
-    if has_news:
+    if has_news or job.standing.is_short:
         return job.submit(pending())
     quiet = exchanges.meeting(SIGNATURE)
     return job.all_reduce(quiet, NO_DATA, NO_DATA, lambda _: None, True, pending)
 
 
-def _meet(report: Report, ledger: Ledger, has_news: bool, party: Party) -> Steps:
+def _meet(
+    standing: Standing, report: Report, ledger: Ledger, has_news: bool, party: Party
+) -> Steps:
+    if standing.is_short:  # It may have come to that since the call.
+        report, has_news = report._replace(halts=True), True
     header = exchanges.header_of(SIGNATURE, _HAS_NEWS * has_news)
     quiet = None if has_news else exchanges.nothing_but(False)
     if not (
