@@ -6,10 +6,10 @@ import shutil
 import signal
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import actorcomm as ac
 from actorcomm.storage import plain
@@ -34,38 +34,9 @@ def trains(comm, folder, steps, options):
     return train(comm, folder.format(rank=comm.rank), steps, **options)
 
 
-def trains_11_parameters(comm, folder, steps):
-    targets = np.random.default_rng(0).normal(size=(50, 11))
-    params, taken = {"w": np.zeros(11)}, []
-    adam = ac.optim.AdamW(lr=0.1)
-    trainer = ac.ArrayTrainer(comm, params, adam, global_batch=12, checkpoint_dir=folder)
-    for step in trainer.steps(len(targets), max_steps=steps):
-        for indices in step:
-            error = params["w"] - targets[indices]
-            step.add({"w": 2 * error.mean(axis=0)}, (error**2).sum(axis=1).mean())
-        taken.append(step.index)
-    return taken, params["w"]
-
-
-def test_three_ranks_save_and_one_two_or_four_go_on_as_if_unbroken(jobs, tmp_path):
-    from actorcomm.testing import simulate
-
-    jobs.run(trains_11_parameters, 3, str(saved := tmp_path / "saved"), 7)
-    assert saved_steps(saved) == [7]
-    with ac.connect() as comm:
-        _, expected = trains_11_parameters(comm, None, 9)
-    for ranks in (1, 2, 4):
-        folder = shutil.copytree(saved, tmp_path / str(ranks))
-        results = simulate(partial(trains_11_parameters, folder=folder, steps=9), ranks).values
-        assert [taken for taken, _ in results.values()] == [[7, 8]] * ranks
-        for _, weights in results.values():
-            np.testing.assert_allclose(weights, expected, rtol=1e-12)
-        assert saved_steps(folder) == [7, 9]
-
-
-def saves_5_and_10(comm, folder, hangs):
+def saves_5_and_10(comm, folder):
     def in_save(step, file):
-        if hangs and step == 10 and file.name == "state":
+        if step == 10 and file.name == "state":
             print("half written", flush=True)
             await_mark("never")
 
@@ -78,13 +49,14 @@ def saves_5_and_10(comm, folder, hangs):
 
 
 def test_a_job_that_is_killed_in_the_save_of_step_10_loads_5_and_saves_10_again(jobs, tmp_path):
-    killed = jobs.start(saves_5_and_10, 2, str(folder := tmp_path / "run"), True)
+    killed = jobs.start(saves_5_and_10, 2, str(folder := tmp_path / "run"))
     killed.node.await_output("half written")
     killed.node.kill()
     with open(folder / ".actorcomm-lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # It is free once the ranks have died with their node.
     assert (saved_steps(folder), len(drafts(folder))) == ([5], 1)
-    taken, weights = jobs.run(saves_5_and_10, 2, str(folder), False)[1]
+    with ac.connect() as comm:
+        taken, weights = train(comm, folder, 10, checkpoint_every=5)
     assert (taken, saved_steps(folder), drafts(folder)) == ([5, 6, 7, 8, 9], [5, 10], [])
     np.testing.assert_allclose(weights, unbroken(10), rtol=1e-12)
 
@@ -96,9 +68,8 @@ def loses_its_writer(comm):
 
 
 def test_the_last_save_is_taken_again_when_its_writer_is_killed(jobs):
-    job = jobs.start(loses_its_writer, 3, restarts=0)
-    results = job.results()
-    assert results == {1: results[1], 2: results[1]}
+    job = jobs.start(loses_its_writer, 2, restarts=0)
+    assert [*job.results()] == [1]
     assert (saved_steps(job.folder / "run"), drafts(job.folder / "run")) == ([4], [])
 
 
@@ -108,7 +79,7 @@ def notes_samples(comm, folder, stops):
         for indices in step:
             step.add(*problem.gradients_and_loss(params, indices))
             for index in indices:
-                Path(f"{folder}-used-{index}-{step.index}-{os.getpid()}").touch()
+                Path(f"{folder}-used-{index}-{step.index}-{comm.rank}-{stops}").touch()
         if stops and step.index == 1:
             print("two steps done", flush=True)
             until(lambda: comm._engine.standing.is_draining)
@@ -116,6 +87,8 @@ def notes_samples(comm, folder, stops):
 
 
 def test_sigterm_saves_the_step_and_fewer_ranks_use_each_other_sample_once(jobs, tmp_path):
+    from actorcomm.testing import simulate
+
     def used():
         return sorted(int(file.name.split("-")[2]) for file in tmp_path.glob("run-used-*"))
 
@@ -125,22 +98,44 @@ def test_sigterm_saves_the_step_and_fewer_ranks_use_each_other_sample_once(jobs,
     stopped.exit_code()
     assert "Traceback" not in stopped.output
     assert (saved_steps(folder), len(used())) == ([2], 12)
-    jobs.run(notes_samples, 2, str(folder), False)
+    simulate(lambda comm: notes_samples(comm, folder, False), 2)
     assert used() == [*range(24)]
+
+
+def falls_short_of_ranks(comm, place):
+    """Rank 1 dies after step 3: before that step's boundary, or between it and its sync."""
+
+    def after_step(done):
+        if done == 3 and comm.rank == 1 and place == "boundary":
+            die()
+        if done == 3 and comm.rank == 1:
+            comm._custody.sync = lambda *arguments, **options: die()
+
+    train(comm, "run", 100, after_step)
+
+
+@pytest.mark.parametrize(
+    ("place", "waiting", "stopped"), [("boundary", [3], [3]), ("sync", [], [4])]
+)
+def test_sigterm_saves_a_job_that_waits_for_more_ranks(jobs, place, waiting, stopped):
+    flags = ["--min-ranks", 2, "--listen", "127.0.0.1:0", "--shutdown", 600]
+    job = jobs.start(falls_short_of_ranks, 2, place, restarts=0, flags=flags)
+    job.node.await_output("waiting for more ranks")
+    until(lambda: saved_steps(job.folder / "run") == waiting)
+    job.node.send_signal(signal.SIGTERM)
+    job.exit_code()
+    assert saved_steps(job.folder / "run") == stopped
 
 
 def steps_beside_a_stuck_disk(comm):
     """Rank 2 dies, and is replaced, while the save of step 2 cannot end."""
     before_writing(lambda step, file: (mark("writing"), await_mark("released")))
-    extra = {"sizes": []}
 
     def after_step(done):
         if done == 3 and comm.rank == 2 and not comm.joined_late:
             await_mark("writing")
             die()
-        sizes = extra["sizes"]
-        sizes += [comm.size] * (sizes[-1:] != [comm.size])
-        if sizes != [3, 2, 3]:
+        if not any(member.incarnation for member in comm._engine.standing.members):
             time.sleep(0.01)
             return None
         assert comm.all_reduce(1).wait() == 3
@@ -148,7 +143,7 @@ def steps_beside_a_stuck_disk(comm):
         comm.barrier().wait()
         return "break"
 
-    return train(comm, "run", 10**6, after_step, checkpoint_every=2, extra=extra)[0][-1]
+    return train(comm, "run", 10**6, after_step, checkpoint_every=2)[0][-1]
 
 
 def leaves_and_releases_the_disk():
@@ -175,7 +170,7 @@ def test_without_a_shared_disk_either_hosts_folder_can_be_lost(jobs, tmp_path):
     from actorcomm.testing import simulate
 
     folders, options = str(tmp_path / "host-{rank}"), {"codec": TOP_3}
-    first = jobs.run(trains, [1, 1], folders, 4, options)
+    first = simulate(lambda comm: trains(comm, folders, 4, options), [1, 1]).values
     assert saved_steps(tmp_path / "host-0") == saved_steps(tmp_path / "host-1") == [4]
     shutil.rmtree(tmp_path / "host-0")
     second = jobs.run(trains, [1, 1], folders, 8, options)
@@ -267,3 +262,21 @@ def test_a_torch_model_resumes_and_is_exported_under_its_own_names(tmp_path):
     taken, _, exported = run(tmp_path / "run", 5)
     assert taken == [2, 3, 4]
     torch.testing.assert_close(exported, dict(run(None, 5)[1]), rtol=0, atol=0)
+
+
+def test_version_1_stays_readable(tmp_path):
+    """Never write this checkpoint again: users have ones like it.
+
+    Two ranks saved it after `train(comm, folder, 3, codec=TOP_3, extra={"best": 0.25})`.
+    """
+    from actorcomm.testing import simulate
+
+    def resumes(comm):
+        extra = {"best": None}
+        return *train(comm, tmp_path / "run", 6, codec=TOP_3, extra=extra), extra
+
+    shutil.copytree(VERSION_1, tmp_path / "run")
+    taken, weights, extra = simulate(resumes, 2).values[1]
+    assert (taken, extra) == ([3, 4, 5], {"best": 0.25})
+    _, expected = simulate(lambda comm: train(comm, None, 6, codec=TOP_3), 2).values[1]
+    np.testing.assert_allclose(weights, expected, rtol=1e-9)

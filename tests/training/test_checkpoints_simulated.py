@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -273,6 +274,33 @@ def test_one_writer_gets_all_seals_and_a_marker_is_one_disks(tmp_path):
 
 
 # Resuming
+
+
+def trains_11_parameters(comm, folder, steps):
+    targets = np.random.default_rng(0).normal(size=(50, 11))
+    params, taken = {"w": np.zeros(11)}, []
+    adam = ac.optim.AdamW(lr=0.1)
+    trainer = ac.ArrayTrainer(comm, params, adam, global_batch=12, checkpoint_dir=folder)
+    for step in trainer.steps(len(targets), max_steps=steps):
+        for indices in step:
+            error = params["w"] - targets[indices]
+            step.add({"w": 2 * error.mean(axis=0)}, (error**2).sum(axis=1).mean())
+        taken.append(step.index)
+    return taken, params["w"]
+
+
+def test_three_ranks_save_and_one_two_or_four_go_on_as_if_unbroken(tmp_path):
+    simulate(partial(trains_11_parameters, folder=(saved := tmp_path / "saved"), steps=7), 3)
+    assert saved_steps(saved) == [7]
+    with ac.connect() as comm:
+        _, expected = trains_11_parameters(comm, None, 9)
+    for ranks in (1, 2, 4):
+        folder = shutil.copytree(saved, tmp_path / str(ranks))
+        results = simulate(partial(trains_11_parameters, folder=folder, steps=9), ranks).values
+        assert [taken for taken, _ in results.values()] == [[7, 8]] * ranks
+        for _, weights in results.values():
+            np.testing.assert_allclose(weights, expected, rtol=1e-12)
+        assert saved_steps(folder) == [7, 9]
 
 
 def owed(folder):
