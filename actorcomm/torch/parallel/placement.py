@@ -1,9 +1,11 @@
 """What a trainer must know of a parameter that is only a part of the whole model's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 _ATTRIBUTE = "_actorcomm_placement"
+_ABSENT = "_actorcomm_absent"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,3 +35,12 @@ def placement_of(parameter: Any) -> Placement:
 
 def mark(parameter: Any, **changes: Any) -> None:
     setattr(parameter, _ATTRIBUTE, replace(placement_of(parameter), **changes))
+
+
+def absent_from(module: Any) -> tuple[str, ...]:
+    """The names of the children that it has in the whole model, and that other ranks hold."""
+    return getattr(module, _ABSENT, ())
+
+
+def mark_absent(module: Any, names: Iterable[str]) -> None:
+    setattr(module, _ABSENT, tuple(names))
