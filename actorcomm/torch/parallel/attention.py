@@ -149,7 +149,7 @@ class SplitAttention(SplitLayer):
         if self.in_proj_weight is not None:
             weights = self.in_proj_weight.split(widths)
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.split(widths)
-        extras, projected = (None, self.bias_k, self.bias_v), []
+        extras, projected = (None, self.bias_k, self.bias_v), list[Any]()
         for x, weight, bias, extra in zip(inputs, weights, biases, extras, strict=True):
             y = functional.linear(own[id(x)], weight, bias)
             y = y[None] if y.ndim == 2 else y if self.batch_first else y.transpose(0, 1)

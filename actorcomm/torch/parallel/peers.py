@@ -25,15 +25,15 @@ class Peers:
     def run(self, start: Callable[[Communicator], Operation[T]], instead: Callable[[], T]) -> T:
         """A collective, which never ends well over fewer ranks."""
         if self._missing():
-            operation: Operation[Any] = Operation("")
-            operation._finish(error=self.loss())
-            return self._finish(operation, instead)
+            refusal: Operation[T] = Operation("an exchange")
+            refusal._finish(error=self.loss())
+            return self._finish(refusal, instead)
         operation = start(self.group)
         result = self._finish(operation, instead)
         if 0 < len(operation.contributors) < self.size:
             # It has shrunk. This one cannot, so it fails the waits of all other groups too.
-            operation = self.group.all_to_all([None] * self.size)
-            return self._finish(operation, instead)
+            alarm: Operation[Any] = self.group.all_to_all([None] * self.size)
+            result = self._finish(alarm, instead)
         return result
 
     def loss(self) -> MembershipChanged:

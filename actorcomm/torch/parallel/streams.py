@@ -20,14 +20,18 @@ _MULTIPLIER, _INCREMENT = 0x5DEECE66D, 11  # They run through all seeds before a
 def part(index: int, device: Any) -> None:
     for generator in _generators(device):
         if (seed := generator.initial_seed()) & ~_MASK != _APART:
-            common = seed * _MULTIPLIER + _INCREMENT
-            generator.manual_seed(_APART | (common + (index + 1) * _STRIDE) & _MASK)
+            generator.manual_seed(_APART | (_after(seed) + (index + 1) * _STRIDE) & _MASK)
 
 
 def rejoin(index: int, device: Any) -> None:
+    """Also without a `part`, as on a stage whose input is split already."""
     for generator in _generators(device):
-        if (seed := generator.initial_seed()) & ~_MASK == _APART:
-            generator.manual_seed((seed - (index + 1) * _STRIDE) & _MASK)
+        is_apart = (seed := generator.initial_seed()) & ~_MASK == _APART
+        generator.manual_seed((seed - (index + 1) * _STRIDE if is_apart else _after(seed)) & _MASK)
+
+
+def _after(seed: int) -> int:
+    return seed * _MULTIPLIER + _INCREMENT
 
 
 def _generators(device: Any) -> list[Any]:
