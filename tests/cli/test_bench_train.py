@@ -53,7 +53,7 @@ def test_an_unknown_name_gets_the_choices(option, choice):
 def audit_after(batches, damage=1.0):
     params = sleeper.make_params()
     for batch in batches:
-        for name, gradient in sleeper.gradients(params, batch, slowdown=0).items():
+        for name, gradient in sleeper.gradients(params, batch, step_s=0).items():
             params[name] -= sleeper.LEARNING_RATE * gradient
     params["weights"][-1] *= damage
     return sleeper.audit(params, len(batches))

@@ -29,6 +29,9 @@ Period = Annotated[
         min=0.5, max=3600, help="Seconds between kills, and of each job with a slow rank."
     ),
 ]
+Sleep = Annotated[
+    float, typer.Option(min=0.001, max=10, help="Seconds of simulated compute in an even step.")
+]
 
 
 def train(
@@ -39,6 +42,7 @@ def train(
     threads: Annotated[int, typer.Option(min=1, help="torch's, in each rank of both sides.")] = 1,
     kills: Annotated[int, typer.Option(min=1, help="How many SIGKILLs there are.")] = 6,
     period: Period = 10.0,
+    sleep: Sleep = 0.1,
     as_json: options.Json = False,
 ) -> None:
     """The trainer's speed and memory beside DDP's, and what kills and a slow rank cost it."""
@@ -47,9 +51,9 @@ def train(
     figures = {}
     for part in _choose_parts(parts):
         if part == "kills":
-            figures[part], show = run_with_kills(kills, period), report.print_kills
+            figures[part], show = run_with_kills(sleep, kills, period), report.print_kills
         elif part == "balance":
-            figures[part], show = run_with_a_slow_rank(period), report.print_balance
+            figures[part], show = run_with_a_slow_rank(sleep, period), report.print_balance
         else:
             figures[part] = run_contest(part, optimizer, threads, rounds, steps)
             show = report.print_contest

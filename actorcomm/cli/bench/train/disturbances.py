@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from actorcomm.cli.bench.crew import Crew, Line
 from actorcomm.cli.bench.placement import Placement
-from actorcomm.cli.bench.train.sleeper import GLOBAL_BATCH, RANKS, SECONDS_PER_SAMPLE
+from actorcomm.cli.bench.train.sleeper import RANKS
 from actorcomm.errors import ActorcommError
 
 KILLS_TARGET, BALANCE_TARGET = 0.9, 0.85
@@ -20,20 +20,20 @@ ROUNDING = 1e-4  # of a weight, relative
 class Outcome(NamedTuple):
     """From the job's first commit to its last."""
 
-    samples: int
+    steps: int
     seconds: float
     shares: list[int]  # of the last step
     audit: dict[str, float]  # the worst of any rank
 
-    def share_of_ideal(self, rank_seconds: float) -> float:
+    def share_of_ideal(self, step_s: float, rank_seconds: float) -> float:
         """The ideal rank does nothing but sleep, and never too long."""
-        return self.samples * SECONDS_PER_SAMPLE / rank_seconds
+        return self.steps * RANKS * step_s / rank_seconds
 
 
-def run_with_kills(kills: int, period: float) -> dict[str, Any]:
+def run_with_kills(step_s: float, kills: int, period: float) -> dict[str, Any]:
     """Each kill comes in the middle of its period, and the ranks take turns."""
     absences = []
-    with _running(restarts=kills) as job:
+    with _running(step_s, restarts=kills) as job:
         for number in range(kills):
             job.sleep_until((number + 0.5) * period)
             absences.append(job.kill_and_await_replacement(number % RANKS))
@@ -41,24 +41,25 @@ def run_with_kills(kills: int, period: float) -> dict[str, Any]:
         outcome = job.finish()
     whole = RANKS * outcome.seconds
     return {
+        "step_s": step_s,
         "kills": kills,
         "seconds": outcome.seconds,
-        "samples": outcome.samples,
+        "steps": outcome.steps,
         "absences_s": absences,
-        "share_of_living_ranks": outcome.share_of_ideal(whole - sum(absences)),
-        "share_of_all_ranks": outcome.share_of_ideal(whole),
+        "share_of_living_ranks": outcome.share_of_ideal(step_s, whole - sum(absences)),
+        "share_of_all_ranks": outcome.share_of_ideal(step_s, whole),
         "target": KILLS_TARGET,
         **outcome.audit,
     }
 
 
-def run_with_a_slow_rank(seconds: float) -> dict[str, Any]:
-    figures: dict[str, Any] = {"slowdown": SLOWDOWN, "target": BALANCE_TARGET}
+def run_with_a_slow_rank(step_s: float, seconds: float) -> dict[str, Any]:
+    figures: dict[str, Any] = {"step_s": step_s, "slowdown": SLOWDOWN, "target": BALANCE_TARGET}
     for name, balance in (("balanced", True), ("unbalanced", False)):
-        with _running(slowdown=SLOWDOWN, balance=balance) as job:
+        with _running(step_s, slowdown=SLOWDOWN, balance=balance) as job:
             job.sleep_until(seconds)
             outcome = job.finish()
-        share = outcome.share_of_ideal((RANKS - 1 + 1 / SLOWDOWN) * outcome.seconds)
+        share = outcome.share_of_ideal(step_s, (RANKS - 1 + 1 / SLOWDOWN) * outcome.seconds)
         figures[name] = {"share_of_ideal": share, "shares": outcome.shares, **outcome.audit}
     return figures
 
@@ -104,9 +105,9 @@ class _Job:
         for end in ends:
             check_audit(end["audit"])
         last = max(ends, key=lambda end: end["at"])
-        samples = (last["steps"] - self._start["steps"]) * GLOBAL_BATCH
+        steps = last["steps"] - self._start["steps"]
         worst = {name: max(end["audit"][name] for end in ends) for name in last["audit"]}
-        return Outcome(samples, last["at"] - self._start["at"], last["shares"], worst)
+        return Outcome(steps, last["at"] - self._start["at"], last["shares"], worst)
 
     def _accept(self) -> tuple[int, _Member]:
         hello = self._crew.hear(line := self._crew.accept())
@@ -114,8 +115,14 @@ class _Job:
 
 
 @contextlib.contextmanager
-def _running(restarts: int = 0, slowdown: float = 1, balance: bool = False) -> Iterator[_Job]:
-    script = ["-m", "actorcomm.cli.bench.train.sleeper_rank", str(slowdown), str(balance)]
+def _running(
+    step_s: float, restarts: int = 0, slowdown: float = 1, balance: bool = False
+) -> Iterator[_Job]:
+    script = [
+        "-m",
+        "actorcomm.cli.bench.train.sleeper_rank",
+        *map(str, (step_s, slowdown, balance)),
+    ]
     placement = Placement.on_loopback(RANKS, 1, "auto")
     with placement.commands(script, restarts) as commands, Crew("actorcomm", commands) as crew:
         yield _Job(crew)

@@ -31,7 +31,7 @@ def print_contest(figures: Figures) -> None:
 
 def print_kills(figures: Figures) -> None:
     kills, seconds = figures["kills"], figures["seconds"]
-    print(f"{sleeper.RANKS} sleeping ranks; SIGKILLs in {seconds:.1f} s: {kills}")
+    print(f"{_sleepers(figures)}; SIGKILLs in {seconds:.1f} s: {kills}")
     _share("of what living ranks could give", figures["share_of_living_ranks"], figures["target"])
     _row(f"of {sleeper.RANKS} ranks that never die", f"{figures['share_of_all_ranks']:.1%}")
     _row("a replacement connects after", f"{statistics.median(figures['absences_s']):.2f} s")
@@ -40,11 +40,15 @@ def print_kills(figures: Figures) -> None:
 
 def print_balance(figures: Figures) -> None:
     balanced, unbalanced = figures["balanced"], figures["unbalanced"]
-    print(f"{sleeper.RANKS} sleeping ranks, of which one is {figures['slowdown']} times slower")
+    print(f"{_sleepers(figures)}, but one is {figures['slowdown']} times slower")
     _share("of the ideal, with balance=True", balanced["share_of_ideal"], figures["target"])
     _row("of the ideal, without", f"{unbalanced['share_of_ideal']:.1%}")
     _row("balanced shares of the last step", ", ".join(map(str, balanced["shares"])))
     _audit(balanced)
+
+
+def _sleepers(figures: Figures) -> str:
+    return f"{sleeper.RANKS} ranks that sleep for {figures['step_s']:g} s a step"
 
 
 def _audit(figures: Figures) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 from actorcomm.arrays.dtypes import Array
 
 RANKS, GLOBAL_BATCH, SAMPLES = 4, 256, 1 << 16
-SECONDS_PER_SAMPLE = 0.0015
 LEARNING_RATE = 2.0**-10  # so low that the last weights still depend on every step
 
 # Sample i pulls the weights towards _PATTERN * _PULLS[i].
@@ -19,9 +18,9 @@ def make_params() -> dict[str, Array]:
     return {"weights": np.zeros_like(_PATTERN), "uses": np.zeros(SAMPLES, np.float32)}
 
 
-def gradients(params: dict[str, Array], indices: Array, slowdown: float) -> dict[str, Array]:
-    """Under SGD, each of these samples adds 1 to its entry of `uses`."""
-    time.sleep(len(indices) * SECONDS_PER_SAMPLE * slowdown)
+def gradients(params: dict[str, Array], indices: Array, step_s: float) -> dict[str, Array]:
+    """An even share of a step takes `step_s`. Under SGD, each sample adds 1 to its `uses`."""
+    time.sleep(step_s * len(indices) * RANKS / GLOBAL_BATCH)
     uses = np.zeros_like(params["uses"])
     np.subtract.at(uses, indices, GLOBAL_BATCH / LEARNING_RATE / len(indices))
     return {"weights": params["weights"] - _PATTERN * float(_PULLS[indices].mean()), "uses": uses}

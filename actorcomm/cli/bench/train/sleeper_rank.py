@@ -9,20 +9,21 @@ from actorcomm.cli.bench.crew import Line
 from actorcomm.cli.bench.train import sleeper
 
 
-def main(last_ranks_slowdown: str, balance: str, address: str) -> None:
+def main(step_s: str, last_ranks_slowdown: str, balance: str, address: str) -> None:
     params, optimizer = sleeper.make_params(), ac.optim.SGD(lr=sleeper.LEARNING_RATE)
     batch, balances = sleeper.GLOBAL_BATCH, balance == "True"
     with ac.connect() as comm:
         line = Line.to_benchmark(address)
         line.send(rank=comm.rank, pid=os.getpid(), at=time.monotonic())
         slowdown = float(last_ranks_slowdown) if comm.rank == sleeper.RANKS - 1 else 1.0
+        own_step_s = float(step_s) * slowdown
         trainer = ac.ArrayTrainer(
             comm, params, optimizer, global_batch=batch, shuffle=False, balance=balances
         )
         for number, step in enumerate(trainer.steps(sleeper.SAMPLES, max_steps=sys.maxsize)):
             for indices in step:
                 # All get the same mean loss, so it can carry the word to stop at no cost.
-                step.add(sleeper.gradients(params, indices, slowdown), loss=line.has_news())
+                step.add(sleeper.gradients(params, indices, own_step_s), loss=line.has_news())
             commit = {"steps": step.index + 1, "at": time.monotonic()}
             if number == 0:
                 line.send(**commit)
