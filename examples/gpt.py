@@ -44,7 +44,7 @@ def write(model, prompt, length, device):
 def main():
     parser = argparse.ArgumentParser(description="Train a small GPT on a text.")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--batch", type=int, default=32, help="over all ranks")
     options = parser.parse_args()
 

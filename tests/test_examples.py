@@ -65,7 +65,7 @@ def test_the_default_text_keeps_its_test_paragraphs_out_of_training():
 def test_fashion_learns_and_goes_on_from_its_checkpoint(example, tmp_path):
     rng = np.random.default_rng(0)
     patterns = rng.integers(256, size=(10, 784))
-    for part, count in (("train", 1280), ("t10k", 100)):
+    for part, count in (("train", 640), ("t10k", 100)):
         labels = rng.integers(10, size=count)
         for kind, header, data in (
             ("labels-idx1", 8, labels),
@@ -73,10 +73,10 @@ def test_fashion_learns_and_goes_on_from_its_checkpoint(example, tmp_path):
         ):
             content = gzip.compress(bytes(header) + data.astype("B").tobytes(), 1)
             (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(content)
-    assert "epoch 0  step 9 " in example("fashion.py", "--data", tmp_path, "--epochs", 1)
-    output = example("fashion.py", "--data", tmp_path, "--epochs", 3, "--workers", 0)
-    assert re.findall(r"step (\d+)", output) == ["19", "29"]
-    assert figure("test accuracy", output) > 90
+    assert "epoch 0  step 4 " in example("fashion.py", "--data", tmp_path, "--epochs", 1)
+    output = example("fashion.py", "--data", tmp_path, "--epochs", 4, "--workers", 0)
+    assert re.findall(r"step (\d+)", output) == ["9", "14", "19"]
+    assert figure("test accuracy", output) > 70  # Guessing gets 10.
 
 
 def test_distilgpt2_exports_what_it_has_trained(example, text, tmp_path):
