@@ -46,6 +46,7 @@ class Update:
     scale: float
     clip_norm: float | None = None
     skips_overflow: bool = False
+    sum_of_squares: float | None = None  # of the whole gradient, where these are a part of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,9 @@ def _act(model: Model, message: Update | Export | Import) -> Any:
 def _update(learner: Learner, update: Update) -> float:
     gradients, scale = update.gradients, update.scale
     with working_on(gradients.values()), np.errstate(all="ignore"):
-        norm = scale * math.sqrt(kernels.sum_of_squares(gradients.values())) if gradients else 0.0
+        if (squares := update.sum_of_squares) is None:
+            squares = kernels.sum_of_squares(gradients.values()) if gradients else 0.0
+        norm = scale * math.sqrt(squares)
         if update.clip_norm is not None:
             scale *= min(update.clip_norm / (norm + 1e-6), 1.0)
         if math.isfinite(norm) or not update.skips_overflow:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from actorcomm.torch.parameters import view_of
+from actorcomm.torch.parameters import on_torchs_stream, view_of
 from actorcomm.training.share import Share
 
 
@@ -18,6 +18,7 @@ class Collector:
         self._trained = trained
         self._share: Share | None = None
         self._repeated: set[str] = set()  # Reentrant checkpointing gives some several gradients.
+        self._late: list[tuple[str, Any]] = []
         hooks = [
             each.register_post_accumulate_grad_hook(partial(_on_gradient, weakref.ref(self), name))
             for name, each in trained.items()
@@ -29,38 +30,40 @@ class Collector:
             each.grad = None
 
     def backward(self, loss: Any, share: Share) -> None:
-        if share.loss_scale != 1:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share.loss_scale
+        if (factor := share.loss_factor) != 1:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
             for each in self._trained.values():
                 if each.grad is not None:  # from a backward() of the user's own
-                    each.grad *= share.loss_scale
-        self._share = share
+                    each.grad *= factor
+        self._share, self._late = share, []
         try:
             loss.backward()
         finally:
-            self._share = None
-        late = [name for name, each in self._trained.items() if each.grad is not None]
-        if any(map(share.flight.is_gone, late)):
-            share.flight.recall()
-        for name in late:
-            self._move(name, share, is_final=False)
+            late, self._share, self._late = self._late, None, []
+        late += [(name, self._pop(name)) for name, p in self._trained.items() if p.grad is not None]
+        if any(share.sink.is_gone(name) for name, _ in late):
+            share.sink.recall()
+        for name, gradient in late:
+            _add(share, name, gradient, is_final=False)
 
     def take(self, name: str) -> None:
         if (share := self._share) is None or self._trained[name].grad is None:
             return
-        if share.flight.is_gone(name):
+        if share.sink.is_gone(name):
             self._repeated.add(name)
+            self._late.append((name, self._pop(name)))  # One by one, as exact sums need them.
         else:
-            self._move(name, share, is_final=name not in self._repeated)
+            _add(share, name, self._pop(name), is_final=name not in self._repeated)
 
-    def _move(self, name: str, share: Share, is_final: bool) -> None:
-        parameter = self._trained[name]
-        gradient = (
-            parameter.grad if parameter.grad.layout is torch.strided else parameter.grad.to_dense()
-        )
+    def _pop(self, name: str) -> Any:
+        gradient, self._trained[name].grad = self._trained[name].grad, None
+        return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
+def _add(share: Share, name: str, gradient: Any, is_final: bool) -> None:
+    """On torch's own stream, so that torch may reuse the gradient's memory at once."""
+    with on_torchs_stream(gradient.device):
         share.add(name, view_of(gradient, name), is_final)
-        share.sums.hold(gradient)
-        parameter.grad = None
 
 
 def _on_gradient(collector: "weakref.ref[Collector]", name: str, parameter: Any) -> None:

@@ -23,7 +23,7 @@ class ModuleBuffers(Buffers):
 
     def __init__(self, module: Any, is_exact: bool) -> None:
         saved = module.state_dict(keep_vars=True)
-        self.names = [name for name, _ in module.named_buffers() if name in saved]
+        self.names = [n for n, each in module.named_buffers() if n in saved and is_dense(each)]
         homes = {name: name.rpartition(".") for name in self.names}
         self._homes = {
             n: (module.get_submodule(at)._buffers, key) for n, (at, _, key) in homes.items()
@@ -33,12 +33,18 @@ class ModuleBuffers(Buffers):
         self._start: dict[str, Any] = {}  # and their values
         self._moving: list[str] = []  # These are no longer compared, which would wait for a GPU.
         self._changes: dict[str, Array] = {}
+        self._is_rewound = True
         self._left: Any = None  # the flat change by the open micro-batch
 
     def begin_step(self) -> None:
         self._tensors = {name: self._current(name) for name in self.names}
         self._start = {name: each.detach().clone() for name, each in self._tensors.items()}
-        self._changes = {}
+        self._changes, self._is_rewound = {}, True
+
+    def rewind(self) -> None:
+        if not self._is_rewound:
+            self._restore(self.names)
+        self._is_rewound = False
 
     def capture(self) -> None:
         """Before backward, which may run a forward pass again."""
@@ -57,7 +63,7 @@ class ModuleBuffers(Buffers):
         if self._moving:
             now = _flat([*map(self._current, self._moving)])
             start = _flat([self._start[name] for name in self._moving])
-            self._left = torch.where(now == start, 0, now - start)  # inf - inf is no change.
+            self._left = now - _finite(start)
 
     def count(self, part: float) -> None:
         """After backward. `part` is that of the step's samples which the micro-batch had."""
@@ -66,28 +72,31 @@ class ModuleBuffers(Buffers):
             limbs = _split(change) if self._limbs == 2 else change[None]
             for name, stretch in self._stretches(self._moving):
                 self._changes[name] = self._changes.get(name, 0) + limbs[:, stretch]
-            self._restore(self._moving)
 
     def reset(self) -> None:
         self._changes = {}
         self._restore(self.names)
+        self._is_rewound = True
 
     def moved(self) -> Collection[str]:
         return self._changes.keys()
 
-    def pack(self, names: Sequence[str]) -> Array:
+    def pack(self, names: Sequence[str], leads: bool) -> Array:
+        """The changes are added to the leader's values, in case that the ranks' have parted."""
         stretches = self._stretches(names)
-        packed = np.zeros((self._limbs, stretches[-1][1].stop if names else 0))
+        packed = np.zeros((1 + self._limbs, stretches[-1][1].stop if names else 0))
+        if names and leads:
+            packed[0] = _finite(_flat([self._start[name] for name in names])).cpu().numpy()
         for name, stretch in stretches:
-            packed[:, stretch] = self._changes.get(name, 0)
+            packed[1:, stretch] = self._changes.get(name, 0)
         return packed
 
     def commit(self, names: Sequence[str], total: Array) -> None:
         if not names:
             return
         start = _flat([self._start[name] for name in names])
-        change = torch.from_numpy(total.sum(axis=0)).to(start.device)
-        values, has_changed = start + change, change != 0
+        values = torch.from_numpy(total[0] + total[1:].sum(axis=0)).to(start.device)
+        has_changed = values != start
         with torch.no_grad():
             for name, stretch in self._stretches(names):
                 buffer = as_real(self._tensors[name])
@@ -113,6 +122,15 @@ class ModuleBuffers(Buffers):
                 torch._foreach_copy_([self._tensors[name] for name in names], starts)
 
 
+def is_dense(buffer: Any) -> bool:
+    return buffer.layout is torch.strided
+
+
+def _finite(start: Any) -> Any:
+    """What changes count from. A running minimum starts at infinity."""
+    return start.nan_to_num(0.0, 0.0, 0.0)
+
+
 def _flat(tensors: Sequence[Any]) -> Any:
     device = tensors[0].device
     return torch.cat([as_real(t.detach()).reshape(-1).to(device, torch.float64) for t in tensors])
@@ -121,4 +139,5 @@ def _flat(tensors: Sequence[Any]) -> Any:
 @np.errstate(all="ignore")
 def _split(change: Array) -> Array:
     whole = np.rint(change)
-    return np.stack([whole, np.rint((change - whole) * FRACTION_STEPS) / FRACTION_STEPS])
+    fraction = np.nan_to_num(change - whole)
+    return np.stack([whole, np.rint(fraction * FRACTION_STEPS) / FRACTION_STEPS])

@@ -1,6 +1,6 @@
 """A torch data set as a source of collated micro-batches, on the model's device."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,18 +59,23 @@ class Loading:
 
     def on_device(self, batch: Any) -> Any:
         def move(value: Any) -> Any:
-            is_movable = torch.is_tensor(value) or isinstance(value, MutableMapping)
-            return value.to(self.device) if is_movable and hasattr(value, "to") else value
+            if torch.is_tensor(value):
+                return value.to(self.device, non_blocking=value.is_pinned())
+            return value.to(self.device) if _moves_itself(value) else value
 
-        return batch if self.device.type == "cpu" else tree_map(move, batch)
+        return batch if self.device.type == "cpu" else tree_map(move, batch, _moves_itself)
+
+
+def _moves_itself(value: object) -> bool:
+    return callable(getattr(value, "to", None))
 
 
 class _Indexed(Indices):
     def __init__(self, sampling: Sampling, loading: Loading) -> None:
         super().__init__(sampling, require_count("the data set's length", len(loading.dataset), 1))
         self._loading = loading
-        pins = loading.device.type == "cuda"
-        self._prefetcher = Prefetcher(loading, loading.workers, pins) if loading.workers else None
+        self._prefetcher: Prefetcher | None = None
+        self._epoch = -1  # of its workers
         self._planned: Callable[[range], list[range]] | None = None
 
     def load(self, micro: MicroBatch) -> Any:
@@ -79,23 +84,27 @@ class _Indexed(Indices):
         return self._loading.on_device(self._loading[self._order_for(micro)])
 
     def expect(self, cursor: Cursor, own: Callable[[range], list[range]]) -> None:
-        prefetcher, span = self._prefetcher, self.span(cursor)
-        if prefetcher is None or span is None or not (parts := own(span.positions)):
+        loading, span = self._loading, self.span(cursor)
+        if not loading.workers or span is None or not (parts := own(span.positions)):
             return
+        if self._prefetcher is None or self._epoch != cursor.epoch:
+            self.close()  # New workers see what the script has done to the data set meanwhile.
+            self._prefetcher = Prefetcher(loading, loading.workers, loading.device.type == "cuda")
+            self._epoch = cursor.epoch
         is_planned = self._planned is not None and self._planned(span.positions) == parts
-        if not (is_planned and prefetcher.has_next(MicroBatch(cursor.epoch, parts[0]))):
+        if not (is_planned and self._prefetcher.has_next(MicroBatch(cursor.epoch, parts[0]))):
             self._planned = own
-            prefetcher.follow(self._orders(cursor, own))
+            self._prefetcher.follow(self._orders(cursor, own))
 
     def close(self) -> None:
         if self._prefetcher is not None:
             self._prefetcher.close()
+        self._prefetcher = None
 
     def _orders(self, cursor: Cursor, own: Callable[[range], list[range]]) -> Iterator[Order]:
-        while (span := self.span(cursor)) is not None:
-            if not (parts := own(span.positions)) and (cursor.position == 0 or not span.ends_epoch):
-                return  # No later step would have any either.
-            yield from (self._order_for(MicroBatch(cursor.epoch, part)) for part in parts)
+        epoch = cursor.epoch
+        while cursor.epoch == epoch and (span := self.span(cursor)) is not None:
+            yield from (self._order_for(MicroBatch(epoch, part)) for part in own(span.positions))
             cursor = cursor.after(span)
 
     def _order_for(self, micro: MicroBatch) -> Order:
@@ -114,7 +123,7 @@ class _Stream(Source):
         self._dice = Dice(0)
 
     def span(self, cursor: Cursor) -> Span | None:
-        if cursor.epoch != self._epoch:
+        if cursor.epoch != self._epoch or cursor.position < self._start:
             self._open(cursor.epoch)
         size = self.sampling.global_batch
         least = size if self.sampling.drop_last else 1  # that a step may have
@@ -136,9 +145,6 @@ class _Stream(Source):
         samples = [self._window[position - self._start] for position in micro.positions]
         with Dice(self.sampling.seed_for("load", micro)).rolling():
             return self._loading.on_device(self._loading.collated(samples))
-
-    def close(self) -> None:
-        self._samples, self._window, self._epoch = iter(()), [], -1
 
     def _open(self, epoch: int) -> None:
         dataset, workers = self._loading.dataset, self._loading.workers

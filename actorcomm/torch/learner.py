@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.errors import InvalidArgument
 from actorcomm.optim.learner import load_weights
 from actorcomm.torch.parameters import Views
+from actorcomm.torch.randomness import Dice
 from actorcomm.training.extra import refill
 
 
@@ -21,45 +23,63 @@ class TorchLearner:
         _check(optimizer, scheduler)
         self._params, self._optimizer, self._scheduler = params, optimizer, scheduler
         self._wants_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+        self._updates = 0
         self.threads = torch.get_num_threads()  # Each thread has a setting of its own.
 
     def update(self, gradients: Mapping[str, Array], scale: float) -> None:
         tensors = self._params.tensors
-        with self._beside_the_model():
-            given = [*map(foreign.as_tensor, gradients.values())]
-            if scale != 1 and given:
-                torch._foreach_mul_(given, scale)
-            for name, gradient in zip(gradients, given, strict=True):
+        with self._beside_the_model() as device, Dice(self._updates, device).rolling():
+            for each in tensors.values():  # What the script has left there is this rank's alone.
+                each.grad = None
+            for name, gradient in zip(gradients, _scaled(gradients.values(), scale), strict=True):
                 tensors[name].grad = self._fit(gradient, tensors[name])
             self._optimizer.step()
             for name in gradients:  # So that a stray optimizer.step() of the user's does nothing.
                 tensors[name].grad = None
-            if self._scheduler is not None:
-                self._scheduler.step()
+            self.advance()
+
+    def advance(self) -> None:
+        self._updates += 1
+        if self._scheduler is not None:
+            self._scheduler.step()
 
     def export(self) -> dict[str, Any]:
+        groups, saved = self._groups(), self._optimizer.state_dict()
+        others, names = dict(saved["state"]), _numbered(groups, saved)
+        moments = {name: others.pop(number) for number, name in names.items() if number in others}
+        settings = {
+            "groups": groups,
+            "optimizer": saved | {"state": others},
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+            "updates": self._updates,
+        }
+        return {"params": dict(self._params), "moments": moments, "settings": settings}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        load_weights(self._params, state["params"])
+        optimizer, tensors, moments = self._optimizer, self._params.tensors, state["moments"]
+        settings = state["settings"] or self.export()["settings"] | {"scheduler": None}
+        for names in settings["groups"][len(optimizer.param_groups) :]:  # added on the way
+            optimizer.add_param_group({"params": [tensors[name] for name in names]})
+        numbered = _numbered(settings["groups"], saved := settings["optimizer"])
+        kept = {number: moments[name] for number, name in numbered.items() if name in moments}
+        with self._beside_the_model():
+            saved = tree_map_only(
+                torch.Tensor, torch.clone, saved | {"state": saved["state"] | kept}
+            )
+            optimizer.load_state_dict(saved)
+            self._mend(saved)
+        self._updates = settings["updates"]
+        optimizer._opt_called = True  # Or a scheduler would warn that it comes first.
+        if self._scheduler is not None and settings["scheduler"] is not None:
+            refill(self._scheduler, settings["scheduler"])
+
+    def _groups(self) -> list[list[str]]:
         names = {id(each): name for name, each in self._params.tensors.items()}
         groups = self._optimizer.param_groups
         if any(id(each) not in names for group in groups for each in group["params"]):
             raise InvalidArgument("a parameter that is added to the optimizer must be the model's")
-        return {
-            "params": dict(self._params),
-            "groups": [[names[id(each)] for each in group["params"]] for group in groups],
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
-        }
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        load_weights(self._params, state["params"])
-        optimizer, tensors = self._optimizer, self._params.tensors
-        for names in state["groups"][len(optimizer.param_groups) :]:  # added as training went on
-            optimizer.add_param_group({"params": [tensors[name] for name in names]})
-        with self._beside_the_model():
-            saved = tree_map_only(torch.Tensor, torch.clone, state["optimizer"])
-            optimizer.load_state_dict(saved)
-            self._mend(saved)
-        if self._scheduler is not None and state["scheduler"] is not None:
-            refill(self._scheduler, state["scheduler"])
+        return [[names[id(each)] for each in group["params"]] for group in groups]
 
     def _mend(self, saved: Mapping[str, Any]) -> None:
         """torch casts the state to its parameter's type, so that replicas would drift apart. And
@@ -83,18 +103,31 @@ class TorchLearner:
         return gradient.to_sparse(1) if self._wants_sparse else gradient
 
     @contextlib.contextmanager
-    def _beside_the_model(self) -> Iterator[None]:
+    def _beside_the_model(self) -> Iterator[Any]:
         """What it queues on a GPU is done when it ends."""
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
         devices = (each.device for each in self._params.tensors.values() if each.is_cuda)
         if (device := next(devices, None)) is None:
-            yield
+            yield None
             return
         with torch.cuda.device(device):
             torch.cuda.synchronize()
-            yield
+            yield device
             torch.cuda.current_stream().synchronize()
+
+
+def _scaled(gradients: Iterable[Array], scale: float) -> list[Any]:
+    tensors = [*map(foreign.as_tensor, gradients)]
+    if scale != 1 and tensors:
+        torch._foreach_mul_(tensors, scale)
+    return tensors
+
+
+def _numbered(groups: list[list[str]], saved: Mapping[str, Any]) -> dict[int, str]:
+    """The parameters' names, by the numbers that a `state_dict` gives them."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    return dict(zip(numbers, itertools.chain(*groups), strict=True))
 
 
 def _check(optimizer: Any, scheduler: Any) -> None:

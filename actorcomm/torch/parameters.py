@@ -1,10 +1,12 @@
 """A module's parameters by name, and as the arrays that the engine works on."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
@@ -37,6 +39,17 @@ def view_of(tensor: Any, name: str) -> Array:
     return as_array(as_real(tensor.detach()), name)
 
 
+@contextlib.contextmanager
+def on_torchs_stream(device: Any) -> Iterator[None]:
+    """Meanwhile, CuPy queues its work where torch does."""
+    if device.type != "cuda":
+        yield
+        return
+    gpu = this_rank.require()
+    with gpu.current(), gpu.cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+        yield
+
+
 def check_model(model: Any) -> Any:
     """Returns the module whose names count, which for a compiled one is the original."""
     if not isinstance(model, torch.nn.Module):
@@ -51,6 +64,12 @@ def check_model(model: Any) -> Any:
             raise InvalidArgument(
                 f"the parameter {name} has no values yet. Run one batch through a lazy module, or "
                 "move one on the meta device with to_empty(), before making the trainer."
+            )
+    for name, each in module.named_modules():
+        if getattr(each, "max_norm", None) is not None and hasattr(each, "num_embeddings"):
+            raise InvalidArgument(
+                f"max_norm has {name} change its weights in forward, where each rank sees other "
+                "rows. Leave it out, and call renorm_() on the weights after each step."
             )
     if next(module.parameters(), None) is None:
         raise InvalidArgument("model has no parameters")

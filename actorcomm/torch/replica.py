@@ -12,7 +12,7 @@ from actorcomm.errors import InvalidArgument
 from actorcomm.optim.learner import RuleLearner
 from actorcomm.optim.rules import Rule
 from actorcomm.torch.backward import Collector
-from actorcomm.torch.buffers import ModuleBuffers
+from actorcomm.torch.buffers import ModuleBuffers, is_dense
 from actorcomm.torch.learner import TorchLearner
 from actorcomm.torch.parameters import Views, check_model, device_of, name_all
 from actorcomm.torch.randomness import Dice
@@ -82,10 +82,11 @@ class ModuleReplica(Replica):
     def backward(self, loss: Any, weight: float, share: Share) -> None:
         self.buffers.capture()
         share.begin(weight)
-        if weight:
+        if weight or share.sink.weighs_loss:
             with self._autocast(False):
                 self._collector.backward(loss, share)
-        self.buffers.count(share.part)
+        if weight:  # A micro-batch without may well be NaN.
+            self.buffers.count(share.part)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -99,19 +100,22 @@ class ModuleReplica(Replica):
 
     def export_rest(self) -> dict[str, Any]:
         """With all that a script may switch as training goes on."""
-        own = {*map(id, self.params.tensors.values())}
+        buffers = dict(self.module.named_buffers())
+        sparse = [each for each in buffers.values() if not is_dense(each)]  # taken for constant
+        skipped = {*map(id, [*self.params.tensors.values(), *sparse])}
         state = self.module.state_dict(keep_vars=True)
         return {
-            "state": {name: each for name, each in state.items() if id(each) not in own},
-            "transient": {n: each for n, each in self.module.named_buffers() if n not in state},
+            "state": {n: each for n, each in state.items() if id(each) not in skipped},
+            "transient": {n: b for n, b in buffers.items() if n not in state and is_dense(b)},
             "frozen": [n for n, each in self.params.tensors.items() if not each.requires_grad],
             "modes": self._modes(),
         }
 
     def load_rest(self, state: Mapping[str, Any]) -> None:
         own = self.module.state_dict()
-        own.update(state["state"])  # In place, since it carries the modules' versions.
-        self.module.load_state_dict(own)
+        own.clear()  # It carries the modules' versions.
+        own.update(state["state"])
+        self.module.load_state_dict(own, strict=False)
         with torch.no_grad():
             for name, buffer in self.module.named_buffers():
                 given = state["transient"].get(name)
@@ -142,6 +146,7 @@ class ModuleReplica(Replica):
             raise InvalidArgument("none of the optimizer's parameters requires a gradient")
         if trained.keys() != self._trained.keys():
             self.device = device_of(trained)
+            self.on_gpu = self.device.type == "cuda"
             self._trained, self._collector = Views(trained), Collector(trained)
 
     def _autocast(self, is_on: bool) -> contextlib.AbstractContextManager[object]:

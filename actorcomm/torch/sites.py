@@ -1,13 +1,11 @@
 """Local SGD and federated averaging for a torch module."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from actorcomm.errors import InvalidArgument
-from actorcomm.optim.rules import Rule
 from actorcomm.torch.data import Loading
 from actorcomm.torch.parameters import Views, view_of
 from actorcomm.torch.replica import ModuleReplica
@@ -78,16 +76,7 @@ class _OnModule(Sites):
                 "this one trains a torch module. For a dict of arrays, use "
                 f"actorcomm.{type(self).__name__}"
             )
-        replica = _SiteReplica(model, optimizer, scheduler, "fp32", False)
-        # Some, such as Adagrad, have state from the start.
-        is_ours = isinstance(optimizer, Rule)
-        self._first_state = {} if is_ours else copy.deepcopy(optimizer.state_dict()["state"])
-        return replica
-
-    def _blank(self, learner: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(self.optimizer, Rule):
-            return super()._blank(learner)
-        return learner | {"optimizer": learner["optimizer"] | {"state": self._first_state}}
+        return _SiteReplica(model, optimizer, scheduler, "fp32", False)
 
 
 class LocalSGD(_OnModule, BaseLocalSGD):

@@ -34,7 +34,7 @@ class Step(BaseStep[Any]):
         share, replica = self._share, self._share.replica
         assert isinstance(replica, ModuleReplica)
         weight = share.check_weight(weight, self._call)
-        if weight:
+        if weight or share.sink.weighs_loss:
             check_loss(loss)
         replica.backward(loss, weight, share)
         share.end(loss.item() if weight else 0.0, weight)
@@ -96,6 +96,7 @@ class Trainer(Engine):
     """
 
     _replica: ModuleReplica
+    _source: tuple[object, Source] | None = None  # A later call goes on with an open stream.
 
     def __init__(
         self,
@@ -137,7 +138,10 @@ class Trainer(Engine):
         given. Both count from the start of training, so a later call goes on from here.
         """
         loading = Loading(dataset, collate_fn, num_workers, self._replica.device)
-        return self._script(Step, loading.open(self._sampling(drop_last)), epochs, max_steps)
+        how = id(dataset), collate_fn, num_workers, bool(drop_last)
+        if loading.is_indexed or self._source is None or self._source[0] != how:
+            self._source = how, loading.open(self._sampling(drop_last))
+        return self._script(Step, self._source[1], epochs, max_steps)
 
     def evaluate(
         self,

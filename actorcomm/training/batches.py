@@ -19,7 +19,7 @@ class Dealer:
 
     def deal(self, batch: range, ranks: Sequence[int]) -> Shares:
         if (size := self.micro_batch) is not None:
-            pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+            pieces = self._pieces(batch, size)
             parts = _slices(self._apportion(len(pieces), ranks, 0))
             return {rank: pieces[part] for rank, part in zip(ranks, parts, strict=True)}
         takers = sorted(ranks, key=lambda rank: -self._speed(rank))
@@ -49,6 +49,15 @@ class Dealer:
 
     def time_for(self, rank: int, pieces: Sequence[range]) -> float:
         return sum(map(len, pieces)) / self._speed(rank)
+
+    def _pieces(self, batch: range, size: int) -> list[range]:
+        """A tail that is too small takes samples from the piece before it, or joins that."""
+        edges = [*range(0, len(batch), size), len(batch)]
+        if len(edges) > 2 and edges[-1] - edges[-2] < self.smallest <= size:
+            edges[-2] = len(batch) - self.smallest
+            if edges[-2] - edges[-3] < self.smallest:
+                del edges[-2]
+        return [batch[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def _speed(self, rank: int) -> float:
         return self.speeds.get(rank, 1.0)

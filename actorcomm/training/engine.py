@@ -7,12 +7,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from actorcomm.arrays import foreign, values
-from actorcomm.arrays.layout import as_array
+from actorcomm.arrays import values
 from actorcomm.errors import CheckpointError, InvalidArgument, Mismatch, require_count
 from actorcomm.optim.actor import Export, Import
 from actorcomm.optim.learner import copy_beside
@@ -28,7 +26,7 @@ from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script, Waits, block_on, outcome
 from actorcomm.training.sources import Cursor, Sampling, Source
 from actorcomm.training.step import BaseStep
-from actorcomm.training.stepping import Stepper
+from actorcomm.training.stepping import DOOR, Stepper
 
 log = logging.getLogger("actorcomm")
 
@@ -55,7 +53,7 @@ class Engine:
         self._stepper, self._replay = Stepper(comm, replica, options), Replay()
         # Ranks that differ in anything here get a Mismatch.
         settings = f"{options.describe()}, {replica.describe()}"
-        self._door = f"a step of trainer {self._stepper.model} ({settings})"
+        self._door = f"{DOOR} {self._stepper.model} ({settings})"
         self._keeper: Keeper | None = None
         if options.checkpoint_dir is not None:
             when = options.checkpoint_every, options.checkpoint_seconds
@@ -73,13 +71,15 @@ class Engine:
     def model_state(self) -> dict[str, Any]:
         """A copy of the whole model, under its own names. All ranks call it."""
         self._take_state()
-        return {name: _copy(value) for name, value in self._replica.named_state().items()}
+        return {
+            name: copy_beside(value, value) for name, value in self._replica.named_state().items()
+        }
 
     def export(self, path: str | os.PathLike[str]) -> Path | None:
         """Write the model to `path`/model.safetensors, or to a file of that kind. All ranks call
-        it. A replacement that is passing through what the others have done gets None."""
+        it. A script that is passing through what has been done before gets None."""
         self._take_state()
-        if self._replay.is_behind:
+        if self._replay.repeats:
             return None
         return block_on(export_model(self._comm, path, self._replica.named_state()))
 
@@ -118,6 +118,11 @@ class Engine:
         return Script(self._steps(kind, source, end), self._check_may_step)
 
     def _check_committed(self) -> None:
+        if self._stepper.failure:
+            raise InvalidArgument(
+                f"step {self._stepper.unfinished} ended in {self._stepper.failure}, and this rank "
+                "cannot finish it. Let it exit: the others compute its share."
+            )
         if self._stepper.unfinished is not None:
             raise InvalidArgument(
                 f"step {self._stepper.unfinished} has not committed. Run `for ... in step` to its "
@@ -135,6 +140,7 @@ class Engine:
             while True:
                 if not self._is_synced:
                     yield from self._sync(end)
+                yield from self._catch_up(end)
                 cursor = stepper.cursor
                 span = None if end.is_reached(cursor) else source.span(cursor)
                 if span is None and not end.is_reached(cursor):
@@ -146,9 +152,8 @@ class Engine:
                         cursor.step, cursor.epoch + 1, 0
                     )  # The data has shrunk.
                     continue
-                self._replay.arrive(end, cursor)
-                self._note_whether_behind()
                 if span is None:
+                    self._replay.finish(end)
                     return
                 step = stepper.begin(kind, source, span)
                 self._is_synced, self._has_stepped = False, True
@@ -162,15 +167,15 @@ class Engine:
         comm, options, replay = self._comm, self._options, self._replay
         size = None if batch is None else require_count("batch_size", batch, 1)
         self._take_state()
-        if replay.is_behind and (result := replay.recall()) is not None:
+        if replay.repeats and (result := replay.recall()) is not None:
             return result
-        if replay.is_behind:
+        if replay.is_alone:
             log.warning("rank %d evaluates alone, since the others kept no result", comm.rank)
         dealer = self._stepper.pacer.last_dealer
         size = size or options.micro_batch or self._stepper.pacer.even_share
         with contextlib.closing(open_source(size)) as source, self._replica.evaluating():
             how = replace(dealer, micro_batch=size), measure, options.reproducible
-            result = block_on(Evaluation(comm, self._replica, source, *how).run(replay.is_behind))
+            result = block_on(Evaluation(comm, self._replica, source, *how).run(replay.is_alone))
         if self._is_synced and not replay.is_behind:
             replay.keep(result)
         return result
@@ -180,10 +185,10 @@ class Engine:
         self._check_committed()
         if not self._has_state:
             block_on(self._sync(None))
-            self._note_whether_behind()
+            block_on(self._catch_up(None))
 
     def _note_whether_behind(self) -> None:
-        self._comm._custody.out_of_step = _CATCHING_UP if self._replay.is_behind else None
+        self._comm._custody.out_of_step = _CATCHING_UP if self._replay.is_alone else None
 
     def _sync(self, end: End | None) -> Waits[None]:
         comm, keeper, cursor = self._comm, self._keeper, self._stepper.cursor
@@ -194,11 +199,11 @@ class Engine:
             is_last = end is not None and end.is_reached(cursor)
             may_drain = yield from keeper.at_boundary(cursor.step, self._snapshot, is_last)
         elif keeper is not None and not comm.joined_late:
-            yield from self._resume((yield from keeper.resume()))
-        step, export = self._stepper.cursor.step, partial(self._export_to_peer, end)
+            self._resume((yield from keeper.resume()))
+        step, export = self._stepper.cursor.step, self._export_to_peer
         syncing = comm._custody.sync(self._door, export, None, None, step=step, may_drain=may_drain)
         if (state := (yield from outcome(syncing))) is not None:
-            yield from self._load_from_peer(state)
+            self._take_from_peer(state)
         self._has_state = self._is_synced = True
 
     def _export(self) -> dict[str, Any]:
@@ -213,12 +218,32 @@ class Engine:
             "extra": extras.export(self.extra),
             "layout": replica.layout(),
             "conditions": self._conditions(),
+            "replay": self._replay.export(),
         }
+
+    def _hold(self, state: dict[str, Any]) -> None:
+        self._replay.load(state["replay"])
+        self._replay.held, self._stepper.cursor = state, Cursor(*state["cursor"])
+
+    def _catch_up(self, end: End | None) -> Waits[None]:
+        """At the top of a step, at the end of a call of `steps`, or before the first."""
+        stepper, replay = self._stepper, self._replay
+        if (state := replay.held) is None:
+            return
+        if not replay.is_past(end, stepper.cursor):
+            yield from self._load(state)
+            replay.arrive()
+        elif not replay.calls:  # The script may well save the model on its way.
+            yield from self._load_model(state | {"learner": state["learner"] | {"settings": None}})
+        self._note_whether_behind()
+
+    def _load_model(self, state: Mapping[str, Any]) -> Waits[None]:
+        yield from outcome(self._stepper.ask(Import(self._stepper.model, state["learner"])))
+        self._replica.load_rest(state["rest"])
 
     def _load(self, state: Mapping[str, Any]) -> Waits[None]:
         stepper = self._stepper
-        yield from outcome(stepper.ask(Import(stepper.model, state["learner"])))
-        self._replica.load_rest(state["rest"])
+        yield from self._load_model(state)
         stepper.cursor, stepper.feedback.last_codec = Cursor(*state["cursor"]), state["codec"]
         if self._options.loss_scale is not None and state["scale"] is not None:
             stepper.scale = Scale(*state["scale"])
@@ -231,24 +256,27 @@ class Engine:
         order = {name: getattr(options, name) for name in ("global_batch", "shuffle", "seed")}
         return order | (exact if options.reproducible else {})
 
-    def _export_to_peer(self, end: End | None) -> dict[str, Any]:
-        live = {"replay": self._replay.export(end), "pacer": self._stepper.pacer.export()}
-        return self._export() | live
+    def _export_to_peer(self) -> dict[str, Any]:
+        held = self._replay.held
+        live = {"pacer": self._stepper.pacer.export(), "is_resuming": held is not None}
+        return (
+            self._export() if held is None else {**held, "conditions": self._conditions()}
+        ) | live
 
-    def _load_from_peer(self, state: Mapping[str, Any]) -> Waits[None]:
+    def _take_from_peer(self, state: dict[str, Any]) -> None:
         if differences := _compare(self._conditions(), state["conditions"], "on its peer"):
             raise Mismatch(
                 f"rank {self._comm.rank} would not compute the same bits as the others: "
                 f"{differences}. Use alike machines and versions, or reproducible=False."
             )
-        yield from self._load(state)
-        self._replay.load(state["replay"], self._comm.joined_late)
+        self._hold(state)
+        self._replay.is_alone = not state["is_resuming"]
         self._stepper.pacer.load(state["pacer"])
 
     def _snapshot(self) -> Saved:
         return Saved(self._export(), self._stepper.feedback.export(self._stepper.sums.own_by_name))
 
-    def _resume(self, saved: Saved | None) -> Waits[None]:
+    def _resume(self, saved: Saved | None) -> None:
         if saved is None:
             return
         folder, state = self._options.checkpoint_dir, saved.state
@@ -262,7 +290,7 @@ class Engine:
             log.warning(
                 "training goes on from %s, but not as it would have: %s", folder, differences
             )
-        yield from self._load(state)
+        self._hold(state)
         self._stepper.feedback.restore(saved.residuals)
 
 
@@ -274,9 +302,3 @@ def _compare(own: Mapping[str, object], other: Mapping[str, object], where: str)
     ]
     more = ", and more" * (len(differences) > MAX_NAMED_DIFFERENCES)
     return "; ".join(differences[:MAX_NAMED_DIFFERENCES]) + more
-
-
-def _copy(value: Any) -> Any:
-    if foreign.is_tensor(value):
-        return value.detach().clone()
-    return copy_beside(value, as_array(value, "it")) if hasattr(value, "dtype") else value

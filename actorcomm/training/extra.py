@@ -7,6 +7,7 @@ import numpy as np
 from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
+from actorcomm.optim.learner import copy_beside
 
 
 def check_extra(extra: object) -> dict[Any, Any]:
@@ -32,7 +33,7 @@ def refill(own: Any, peers: Any) -> Any:
         for key, value in items.items():  # Not update(), with which a Counter would add.
             own[key] = value
     elif isinstance(own, list) and isinstance(peers, list):
-        own[:] = _detached(peers)
+        own[:] = map(refill, own, peers) if len(own) == len(peers) else _detached(peers)
     elif _is_array(own) and _is_array(peers):
         return _refill_array(own, peers)
     else:
@@ -56,9 +57,7 @@ def _detached(value: Any) -> Any:
         return {key: _detached(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_detached, value))
-    if foreign.is_tensor(value):
-        return value.clone()
-    return value.copy() if _is_array(value) else value
+    return copy_beside(value, value) if _is_array(value) else value
 
 
 def _is_stateful(value: object) -> bool:

@@ -1,12 +1,11 @@
 """One attempt to reduce a step's gradients. Buckets leave in order, as soon as each is complete."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.comm import exchanges, reductions
+from actorcomm.comm import reductions
 from actorcomm.comm.operation import Operation
 from actorcomm.compression.attempt import Tensor
 from actorcomm.compression.codec import Codec
@@ -15,10 +14,12 @@ from actorcomm.compression.norms import is_finite
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.gradients import Bucket, GradientSum
+from actorcomm.training.recovery import sum_named
 from actorcomm.training.script import Waits
+from actorcomm.training.sink import Sink
 
 
-class Flight:
+class Flight(Sink):
     """All members start the same operations in the same order, however early each of them can.
 
     A member that has had to change a bucket after it left is *stale*, and all then try again.
@@ -41,21 +42,22 @@ class Flight:
         self._gone: set[str] = set()
         self._left = 0  # buckets
         self._checked = 0  # names in the next one
-        self.is_stale = False
+        self._is_last = self.is_stale = False
 
-    def open(self, weight: float) -> None:
-        """This rank's whole weight is known, as a part of the step's samples."""
-        if self._weight is None:
-            self._weight = np.array([weight])
+    def begin(self, weight: float, whole_weight: float | None) -> None:
+        self._is_last = whole_weight is not None
+        if self._is_last and self._weight is None:
+            self._weight = np.array([whole_weight])
             if self._codec is not None:
                 self.sum(self._weight, "the weights of a step")
 
     def is_gone(self, name: str) -> bool:
-        """Whether its sum must not be changed without a `recall`."""
         return name in self._gone
 
-    def ready(self, name: str) -> None:
-        """After `open`: nothing more will be added to this one."""
+    def add(self, name: str, values: Array, factor: float, part: float, is_final: bool) -> None:
+        self._sums.add(name, values, factor, part)
+        if not (is_final and self._is_last):
+            return
         self._ready.add(name)
         while self._left < len(self._buckets) and not self.is_stale:
             names = self._buckets[self._left].names
@@ -65,9 +67,14 @@ class Flight:
                 return
             self._launch()
 
-    def launch_rest(self) -> None:
-        while self._left < len(self._buckets):
+    def end(self) -> None:
+        """The rest leaves now, so that all ranks' next collectives come after the same ones."""
+        while self._is_last and self._left < len(self._buckets):
             self._launch()
+
+    def start_over(self) -> None:
+        self.recall()
+        self._sums.reset()
 
     def recall(self) -> None:
         """Take the sums back. It waits for the peers to send the same buckets."""
@@ -77,13 +84,8 @@ class Flight:
         self._ready, self._gone, self._checked = set(), set(), 0
 
     def sum(self, array: Array, what: str) -> None:
-        """Add a small host array's reduction, in place. Ranks whose `what` differs raise."""
-        signature = exchanges.fit_text(f"{what}, {exchanges.describe(array.dtype, array.shape)}")
-        plain = reductions.reduction_of("sum", array.dtype, array.shape, "auto")
-        named = dataclasses.replace(
-            plain, signature=signature, header=exchanges.header_of(signature)
-        )
-        self._track(self._comm._channel.all_reduce(named, array, array, strict=True))
+        """Add a small array's reduction, in place."""
+        self._track(sum_named(self._comm._channel, array, what))
 
     def land(self) -> Waits[set[tuple[int, ...]]]:
         """Wait for all that has been started, and then raise the first error. Returns who gave."""

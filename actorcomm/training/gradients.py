@@ -87,12 +87,6 @@ class GradientSum:
             else:
                 sums.add_scaled(own, values, factor, is_first)
 
-    def hold(self, borrowed: object) -> None:
-        """Another library would reuse the memory of what was added, on a stream of its own."""
-        if self._gpu is not None:
-            self._gpu.release_cooled()
-            self._gpu.hold(borrowed)
-
     def seal(self, names: Iterable[str]) -> None:
         """Make these fit to be reduced, even if nothing was added."""
         with self._writing():
@@ -130,3 +124,10 @@ class GradientSum:
             yield
             self._written = self._gpu.mark(stream)
             self._gpu.stream.wait_event(self._written)
+
+
+def hold(borrowed: Mapping[str, Array]) -> None:
+    """Another library would reuse the memory of what was added, on a stream of its own."""
+    if any(map(sides.on_gpu, borrowed.values())):
+        this_rank.require().release_cooled()
+        this_rank.require().hold(borrowed)

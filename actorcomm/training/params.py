@@ -23,6 +23,7 @@ class ArrayReplica(Replica):
                 f"optimizer must be one such as actorcomm.optim.AdamW(lr=1e-3); got {rule!r}"
             )
         self.params, self.optimizer = check_params(params), rule
+        self.on_gpu = any(map(sides.on_gpu, self.params.values()))
         self.learner = RuleLearner(self.params, rule, schedule)
 
     def trained(self) -> Mapping[str, Array]:

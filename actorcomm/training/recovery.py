@@ -1,14 +1,27 @@
 """How a trainer's collectives go on after a loss."""
 
+import dataclasses
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from actorcomm.arrays.dtypes import Array
+from actorcomm.comm import exchanges, reductions
+from actorcomm.comm.channel import Channel
+from actorcomm.comm.operation import Operation
 from actorcomm.errors import MembershipChanged
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.batches import Dealer, Shares
 from actorcomm.training.script import Waits, outcome
 
 T = TypeVar("T")
+
+
+def sum_named(channel: Channel, array: Array, what: str) -> Operation[Any]:
+    """Of a host array, in place. It needs all members, and those whose `what` differs raise."""
+    signature = exchanges.fit_text(f"{what}, {exchanges.describe(array.dtype, array.shape)}")
+    plain = reductions.reduction_of("sum", array.dtype, array.shape, "auto")
+    named = dataclasses.replace(plain, signature=signature, header=exchanges.header_of(signature))
+    return channel.all_reduce(named, array, array, strict=True)
 
 
 def recover(comm: Communicator) -> Waits[None]:

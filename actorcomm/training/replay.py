@@ -1,6 +1,7 @@
-"""How a replacement, which runs the script from the top, finds the place where the others are."""
+"""How a script that runs from the top, in a replacement or after a resume, finds its place."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,40 +22,61 @@ class End(NamedTuple):
 
 
 class Replay:
-    """It passes through the calls of `steps` that have ended. The evaluations between those give
-    it the results that the others got, so that it takes the same turns.
+    """The script passes through the calls of `steps` that had ended, and the evaluations between
+    those give the results that they gave then, so that it takes the same turns.
+
+    Its code between the calls has had its effect on the state already. So that state is `held`
+    back until the script has caught up.
     """
 
     def __init__(self) -> None:
-        self._peers_end: End | None = None  # of the call that the others are in
-        self._results: list[Any] = []  # of the evaluations between calls
+        self.held: dict[str, Any] | None = None
+        self.is_alone = False  # in being behind, where after a resume all ranks are
+        self.calls = 0  # that this process has passed through or finished
+        self._ends: list[tuple[float, ...]] = []  # of the job's finished calls
+        self._results: dict[int, list[Any]] = {}  # by the number of calls before them
         self._kept_bytes = 0
-        self._replayed = 0
+        self._recalled = Counter[int]()
 
     @property
     def is_behind(self) -> bool:
-        return self._peers_end is not None
+        return self.held is not None
 
-    def arrive(self, end: End, cursor: Cursor) -> None:
-        """At the top of a step, or at the end of a call of `steps`."""
-        if end == self._peers_end or not end.is_reached(cursor):
-            self._peers_end = None
+    def is_past(self, end: End | None, cursor: Cursor) -> bool:
+        """Whether the job has left this call behind, or without one, the place before all."""
+        if end is None:
+            return bool(cursor.step or self._ends)
+        return self._ends[self.calls : self.calls + 1] == [end] and end.is_reached(cursor)
+
+    def finish(self, end: End) -> None:
+        if not self.is_behind:
+            self._ends.append(tuple(end))
+        self.calls += 1
+
+    def arrive(self) -> None:
+        self.held, self.is_alone, self.calls = None, False, len(self._ends)
 
     def keep(self, result: Any) -> None:
         writer = values.Writer()
         self._kept_bytes += len(writer.outline(result, "the result")) + writer.nbytes
         if self._kept_bytes <= MAX_KEPT_BYTES:
-            self._results.append(copy.deepcopy(result))
+            self._results.setdefault(self.calls, []).append(copy.deepcopy(result))
+
+    @property
+    def repeats(self) -> bool:
+        """Whether what the script does now has been done. After a resume, one that has not come
+        to a call of `steps` may be there only to evaluate or export."""
+        return self.is_behind and (self.is_alone or self.calls > 0)
 
     def recall(self) -> Any:
-        """While it is behind. None if the next result was not kept."""
-        self._replayed += 1
-        is_kept = self._replayed <= len(self._results)
-        return copy.deepcopy(self._results[self._replayed - 1]) if is_kept else None
+        """None if the next result was not kept."""
+        kept, number = self._results.get(self.calls, []), self._recalled[self.calls]
+        self._recalled[self.calls] += 1
+        return copy.deepcopy(kept[number]) if number < len(kept) else None
 
-    def export(self, end: End | None) -> dict[str, Any]:
-        return {"end": end, "results": self._results, "kept_bytes": self._kept_bytes}
+    def export(self) -> dict[str, Any]:
+        return {"ends": self._ends, "results": self._results, "kept_bytes": self._kept_bytes}
 
-    def load(self, state: Mapping[str, Any], is_late: bool) -> None:
-        self._peers_end = End(*state["end"]) if is_late and state["end"] else None
-        self._results, self._kept_bytes = copy.deepcopy(state["results"]), state["kept_bytes"]
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._ends, self._kept_bytes = list(state["ends"]), state["kept_bytes"]
+        self._results = copy.deepcopy(state["results"])

@@ -24,6 +24,9 @@ class Buffers:
 
     names: Sequence[str] = ()
 
+    def rewind(self) -> None:
+        """Give them the values that the step began with."""
+
     def reset(self) -> None:
         """Forget what this step's micro-batches have left."""
 
@@ -31,8 +34,8 @@ class Buffers:
         """Those that this rank's micro-batches may have changed."""
         return ()
 
-    def pack(self, names: Sequence[str]) -> Array:
-        """This rank's part in their changes, as a new host array to be summed."""
+    def pack(self, names: Sequence[str], leads: bool) -> Array:
+        """This rank's part in their new values, as a host array to be summed. One rank `leads`."""
         return np.zeros(0)
 
     def commit(self, names: Sequence[str], total: Array) -> None:
@@ -47,6 +50,7 @@ class Replica(ABC):
     optimizer: Any
     buffers = Buffers()
     smallest_batch = 1
+    on_gpu = False
 
     @abstractmethod
     def trained(self) -> Mapping[str, Array]:

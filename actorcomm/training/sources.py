@@ -80,8 +80,7 @@ class Indices(Source):
             raise InvalidArgument(
                 f"drop_last leaves no step: {n_samples} samples are fewer than global_batch"
             )
-        # Two, since prefetching looks into the next epoch.
-        self._order = functools.lru_cache(2)(functools.partial(_order, sampling, n_samples))
+        self._order = functools.lru_cache(1)(functools.partial(_order, sampling, n_samples))
 
     def span(self, cursor: Cursor) -> Span | None:
         stop = min(cursor.position + self.sampling.global_batch, self._length)

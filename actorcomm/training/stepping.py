@@ -6,13 +6,15 @@ death the survivors add the dead rank's pieces to theirs, and reduce again.
 
 import logging
 import math
-from collections.abc import Generator, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
 from actorcomm.compression.codec import Codec
+from actorcomm.errors import describe_reason
 from actorcomm.optim.actor import Register, Update
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
@@ -33,11 +35,18 @@ from actorcomm.training.tally import Tally
 
 log = logging.getLogger("actorcomm")
 
+DOOR = "a step of trainer"
 
-class _Reduced(NamedTuple):
+
+class Reduced(NamedTuple):
+    """An attempt that has committed."""
+
     shares: Shares
     tally: Tally
+    gradients: Mapping[str, Array]
+    moved: Sequence[str]
     buffers: Array
+    sum_of_squares: float | None = None  # of the whole gradient, if this rank has only a part
 
 
 class Stepper:
@@ -50,6 +59,7 @@ class Stepper:
         self.scale = Scale(1.0 if options.loss_scale is None else float(options.loss_scale.initial))
         self.feedback, self.pacer = Feedback(), Pacer(comm, options, replica.smallest_batch)
         self.unfinished: int | None = None  # a step that has begun, and not committed
+        self.failure = ""  # why that cannot go on
         self.sums = self._new_sums()
         self._updates = 0
         self._watch = Watch(comm._engine.pool, options.release_above)
@@ -61,21 +71,9 @@ class Stepper:
         return self._comm._tree.ask("optimizer", message)
 
     def begin(self, kind: type[BaseStep[Any]], source: Source, span: Span) -> BaseStep[Any]:
-        comm, replica, cursor = self._comm, self._replica, self.cursor
-        self._watch.look(self.sums.on_gpu)
-        replica.begin_step()
-        if replica.trained() is not self.sums.params:
-            self.sums = self._new_sums()
-        dealer, members, limit = self.pacer.dealer(cursor.step), comm.members, self.pacer.limit
-        share = Share(
-            replica, self.sums, source, self.pacer, dealer, cursor, span, self.scale.value
-        )
-
-        def own(batch: range) -> list[range]:
-            pieces = dealer.deal(batch, members)[comm.rank]
-            return [part for piece in pieces for part in dealer.cut(piece, limit)]
-
-        source.expect(cursor, own)
+        self._watch.look(self._replica.on_gpu)
+        cursor, dealer = self.cursor, self.pacer.dealer(self.cursor.step)
+        share = Share(self._replica, source, self.pacer, dealer, cursor, span, self.scale.value)
         self.unfinished = cursor.step
         return kind(share, partial(self._run, share))
 
@@ -84,56 +82,90 @@ class Stepper:
         return GradientSum(trained, self._comm.shared_empty, is_exact)
 
     def _run(self, share: Share, step: BaseStep[Any]) -> Iterator[Any]:
-        began, codec = this_thread.platform.now(), self.feedback.codec_for(self.pacer.codec)
+        """It starts with the inner loop, so it sees what the script has switched before that."""
+        try:
+            began = this_thread.platform.now()
+            _warn_of_missing_state(self._comm)
+            self._replica.begin_step()
+            yield from self._take(share, step)
+            self.pacer.last_step_s = this_thread.platform.now() - began
+            self.unfinished = None
+        except (Exception, KeyboardInterrupt) as error:
+            self.failure = describe_reason(error)
+            raise
+
+    def _take(self, share: Share, step: BaseStep[Any]) -> Iterator[Any]:
+        if self._replica.trained() is not self.sums.params:
+            self.sums = self._new_sums()
+        self.sums.reset()
+        self._expect(share, self._comm.members, self._comm.rank, lambda part: part)
+        codec = self.feedback.codec_for(self.pacer.codec)
         attempt = partial(self._attempt, share, codec)
-        reduced = yield from cover(self._comm, share.dealer, share.span.positions, attempt)
-        shares, tally, buffers = reduced
-        step.loss, step.skipped = tally.loss, True
-        step.shares = {rank: sum(map(len, pieces)) for rank, pieces in shares.items()}
-        if weight := tally.weight:  # A step in which nothing has any weight has no gradient.
-            scale = len(share.span.positions) / weight if codec is None else 1.0
-            step.grad_norm, step.skipped = yield from self._update(tally, scale)
-            share.flight.commit_residuals(set(tally.used), step.skipped)
-        if not step.skipped:
-            self._replica.buffers.commit(tally.moved, buffers)
-        self.pacer.record(step.index, shares, tally)
-        self.pacer.last_step_s = this_thread.platform.now() - began
-        self.cursor, self.unfinished = self.cursor.after(share.span), None
+        reduced, flight = yield from cover(self._comm, share.dealer, share.span.positions, attempt)
+        self.sums.settle()
+        yield from self._commit(share, step, reduced, is_mean=codec is not None)
+        if reduced.tally.weight:
+            flight.commit_residuals(set(reduced.gradients), step.skipped)
+
+    def _expect(
+        self, share: Share, ranks: Sequence[int], rank: int, narrow: Callable[[range], range]
+    ) -> None:
+        dealer, limit = share.dealer, self.pacer.limit
+
+        def own(batch: range) -> list[range]:
+            pieces = dealer.deal(batch, ranks).get(rank, ())
+            return [narrow(part) or part[:1] for each in pieces for part in dealer.cut(each, limit)]
+
+        share.source.expect(share.cursor, own)
 
     def _attempt(
         self, share: Share, codec: Codec | None, shares: Shares
-    ) -> Generator[Any, None, _Reduced | None]:
-        sums, buffers, span = self.sums, self._replica.buffers, share.span
+    ) -> Generator[Any, None, tuple[Reduced, Flight] | None]:
+        comm, sums, buffers = self._comm, self.sums, self._replica.buffers
         buckets = sums.buckets(self.pacer.bucket_bytes)
-        share.flight = flight = Flight(self._comm, sums, buckets, codec, self.feedback)
-        yield from share.compute(shares[self._comm.rank])
+        share.sink = flight = Flight(comm, sums, buckets, codec, self.feedback)
+        yield from share.compute(shares[comm.rank])
         tally = Tally(shares, list(sums.params), buffers.names)
         for piece, row in share.rows.items():
             tally.enter_piece(piece, row)
         tally.enter_names(sums.used, buffers.moved())
         tally.enter_flags(flight.is_stale, sums.has_spilled(), self.pacer.last_step_s)
-        size = f"{len(span.positions)} samples{', the last' * span.ends_epoch}"
-        flight.sum(tally.array, f"the end of a step ({size}; {share.source.description})")
+        flight.sum(tally.array, describe_end(share))
         # A sync of the user's, inside the step, may have acknowledged a loss.
         if (yield from flight.land()) != {tuple(shares)} or tally.is_stale:
             return None
-        changes = buffers.pack(tally.moved)
+        values = buffers.pack(tally.moved, comm.rank == comm.leader)
         if tally.moved:
-            flight.sum(changes, "a step's changes to the model's buffers")
+            flight.sum(values, "a step's changes to the model's buffers")
             yield from flight.land()
-        return _Reduced(shares, tally, changes)
+        gradients = {name: sums.total_by_name[name] for name in tally.used}
+        return Reduced(shares, tally, gradients, tally.moved, values), flight
 
-    def _update(self, tally: Tally, scale: float) -> Waits[tuple[float, bool]]:
+    def _commit(
+        self, share: Share, step: BaseStep[Any], reduced: Reduced, is_mean: bool = False
+    ) -> Waits[None]:
+        shares, tally = reduced.shares, reduced.tally
+        step.loss, step.skipped = tally.loss, True
+        step.shares = {rank: sum(map(len, pieces)) for rank, pieces in shares.items()}
+        if weight := tally.weight:  # A step in which nothing has any weight has no gradient.
+            scale = 1.0 if is_mean else len(share.span.positions) / weight
+            step.grad_norm, step.skipped = yield from self._update(reduced, scale)
+        self._replica.buffers.rewind()
+        if not step.skipped:
+            self._replica.buffers.commit(reduced.moved, reduced.buffers)
+        self.pacer.record(step.index, shares, tally)
+        self.cursor = self.cursor.after(share.span)
+
+    def _update(self, reduced: Reduced, scale: float) -> Waits[tuple[float, bool]]:
         """Returns the gradient's norm, and whether the step is skipped."""
-        options, norm = self._options, math.inf
+        options, tally, norm = self._options, reduced.tally, math.inf
         skips_overflow = options.loss_scale is not None or options.reproducible
         if not tally.has_spilled:
             self._replica.check()
-            self.sums.settle()
             self._updates += 1
-            gradients = {name: self.sums.total_by_name[name] for name in tally.used}
-            how = scale, options.clip_norm, skips_overflow
-            norm = yield from outcome(self.ask(Update(self.model, self._updates, gradients, *how)))
+            how = scale, options.clip_norm, skips_overflow, reduced.sum_of_squares
+            update = Update(self.model, self._updates, reduced.gradients, *how)
+            norm = yield from outcome(self.ask(update))
         is_skipped, why = skips_overflow and not math.isfinite(norm), "a gradient is not finite"
         if tally.has_spilled:
             why += f", or beyond the {FIXED_RANGE:g} for each sample that reproducible=True can sum"
@@ -143,3 +175,19 @@ class Stepper:
         if is_skipped and self._comm.rank == self._comm.leader:
             log.warning("step %d is skipped, since %s", self.cursor.step, why)
         return norm, is_skipped
+
+
+def describe_end(share: Share) -> str:
+    """Ranks whose data differs get a Mismatch."""
+    size = f"{len(share.span.positions)} samples{', the last' * share.span.ends_epoch}"
+    return f"the end of a step ({size}; {share.source.description})"
+
+
+def _warn_of_missing_state(comm: Communicator) -> None:
+    custody = comm._custody
+    if any(door.startswith(DOOR) for door in custody.used_doors - custody.held_doors):
+        warnings.warn(
+            "this replacement takes a step before another trainer has its state. If one step uses "
+            "both models, loop over zip(first.steps(...), second.steps(...))",
+            stacklevel=1,
+        )

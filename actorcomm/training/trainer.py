@@ -11,6 +11,7 @@ from actorcomm.optim.learner import Schedule
 from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.engine import Engine, check_comm
+from actorcomm.training.gradients import hold
 from actorcomm.training.options import Options
 from actorcomm.training.params import ArrayReplica, check_gradients
 from actorcomm.training.script import Script
@@ -31,12 +32,12 @@ class Step(BaseStep[Array]):
         """
         share = self._share
         weight, number = share.check_weight(weight, self._call), as_number(loss)
-        checked = check_gradients(gradients, share.sums.params)
+        checked = check_gradients(gradients, share.replica.trained())
         share.begin(weight)
         for name, gradient in checked.items() if weight else ():
             share.add(name, gradient)
         if any(checked[name] is not gradients[name] for name in checked):
-            share.sums.hold(checked)
+            hold(checked)
         share.end(number, weight)
 
 

@@ -135,8 +135,8 @@ def with_workers(comm):
     return model.counts.tolist(), own, len({pid for _, pid in loaders})
 
 
-def test_workers_load_all_but_a_dead_ranks_share_and_end_with_the_loop(jobs):
-    assert jobs.run(with_workers, 2, restarts=0) == {0: (pytest.approx([5] * N), {7}, 2)}
+def test_each_epochs_workers_load_all_but_a_dead_ranks_share_and_end_with_the_loop(jobs):
+    assert jobs.run(with_workers, 2, restarts=0) == {0: (pytest.approx([5] * N), {7}, 5)}
 
 
 def test_a_replacement_gets_the_evaluations_that_it_has_missed():
@@ -190,3 +190,21 @@ def test_a_function_of_several_parameters_gets_a_batchs_parts(comm):
 def test_bad_data_is_named(comm, call, text):
     with pytest.raises(ac.InvalidArgument, match=text):
         call(make(comm)[1])
+
+
+def test_a_later_call_goes_on_with_an_open_stream(comm):
+    model, trainer = make(comm)
+    stream = iter(range(N))
+    for max_steps in (1, 3, 5):
+        for step in trainer.steps(stream, max_steps=max_steps):
+            model.take(step)
+    assert model.counts.tolist() == pytest.approx([1] * N)
+
+
+def test_a_step_whose_loading_has_failed_says_so(comm):
+    model, trainer = make(comm)
+    steps = trainer.steps(range(N), collate_fn=lambda samples: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.take(next(steps))
+    with pytest.raises(ac.InvalidArgument, match=r"ended in ZeroDivisionError.*Let it exit"):
+        next(steps)

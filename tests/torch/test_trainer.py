@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
+from torch.utils.checkpoint import checkpoint
 
 import actorcomm as ac
 from actorcomm.testing import Kill, inject, simulate, sleep
@@ -282,3 +283,90 @@ def test_bad_settings_are_named(comm, change, text):
 def test_an_optimizer_of_another_models_parameters_is_refused(comm):
     with pytest.raises(ac.InvalidArgument, match="none of the model's parameters"):
         make(comm, stack(), torch.optim.SGD(stack().parameters()))
+
+
+def on_any_ranks(train):
+    """What `train(comm)` gives must not depend on who computes it."""
+    alone = simulate(train, 1).values[0]
+    for result in simulate(train, 3).values.values():
+        torch.testing.assert_close(result, alone, rtol=0, atol=0)
+    return alone
+
+
+def test_what_is_switched_at_the_top_of_a_step_holds_for_all_of_it():
+    def train(comm):
+        model, seen = stack(nn.BatchNorm1d(4)), set()
+        model[0].requires_grad_(False)
+        for step in make(comm, model, reproducible=True).steps(X):
+            model[0].requires_grad_(step.index == 1)
+            model[1].running_mean.fill_(7)
+            for x in step:
+                seen.add(model[1].running_mean[0].item())
+                step.backward(model(x).square().mean())
+                model(x).sum().backward()  # Neither its gradients nor its statistics count.
+        assert seen == {7}
+        return model.state_dict()
+
+    assert not torch.equal(on_any_ranks(train)["0.weight"], stack()[0].weight)
+
+
+def test_a_shared_layer_under_reentrant_checkpointing_keeps_the_bits():
+    def train(comm):
+        model = stack().float()
+        for step in make(comm, model, reproducible=True, bucket_bytes=1).steps(X.float()):
+            for x in step:
+                hidden = model[0](x)
+                for _ in range(4):
+                    hidden = checkpoint(model[1], hidden, use_reentrant=True)
+                step.backward(hidden.mean())
+        return model.state_dict()
+
+    on_any_ranks(train)
+
+
+class Observing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("least", torch.tensor(torch.inf))
+        self.register_buffer("graph", torch.eye(4).to_sparse())
+
+    def forward(self, x):
+        self.least.copy_(self.least.minimum(x.detach().min()))
+        return x
+
+
+def test_buffers_stay_finite_from_an_infinite_start_and_past_a_nan_without_weight():
+    def train(comm):
+        model, data = stack(Observing(), nn.BatchNorm1d(4)), X[:23].clone()
+        data[0] = torch.nan
+        for step in make(comm, model, reproducible=True).steps(data):  # It ends with 2 + 2 + 3.
+            for x in step:
+                step.backward(model(x).mean(), weight=0 if x.isnan().any() else None)
+        return model[1].least, model[2].running_var
+
+    assert all(each.isfinite().all() for each in on_any_ranks(train))
+
+
+@pytest.mark.parametrize("event", ["a death", "a resume"])
+def test_code_between_two_calls_has_its_effect_once(event, tmp_path):
+    def job(comm, stop=None, **options):
+        model = stack()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [1, 2])
+        extra = {"schedule": lr_scheduler.SequentialLR(optimizer, parts, [3]), "losses": []}
+        trainer = make(comm, model, optimizer, extra=extra, **options)
+        for epoch in range(1, 7)[:stop]:
+            for step in trainer.steps(X, epochs=epoch):
+                if (event, step.index, comm.rank, comm.joined_late) == ("a death", 6, 1, False):
+                    inject(Kill(1))
+                take(model, step)
+                sleep(0.1)
+            extra["losses"].append(trainer.evaluate(X, lambda x: model(x).square().sum()))
+            extra["schedule"].step()
+        return trainer.model_state(), optimizer.param_groups[0]["lr"], extra["losses"]
+
+    options = {"checkpoint_dir": tmp_path} if event == "a resume" else {}
+    if options:
+        simulate(lambda comm: job(comm, 2, **options), 1)
+    result = simulate(lambda comm: job(comm, **options), 2).values[1]
+    torch.testing.assert_close(result, simulate(job, 1).values[0])

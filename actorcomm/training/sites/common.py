@@ -129,8 +129,8 @@ class CommonModel:
         flight = Flight(comm, sums, buckets, options.codec, self._stepper.feedback)
         table, changes, counters = table_of(call, comm.rank, reply), offer.changes.copy(), offer[1]
         flight.sum(table, "the end of a round")
-        flight.open(reply.weight)
-        flight.launch_rest()
+        flight.begin(reply.weight, reply.weight)
+        flight.end()
         if changes.size:
             flight.sum(changes, "a round's changes to the model's buffers")
         yield from flight.land()

@@ -1,6 +1,7 @@
 """The loop over the rounds. To the trainers' engine, each round is one step."""
 
 import contextlib
+import copy
 import itertools
 import logging
 import math
@@ -76,6 +77,8 @@ class Sites(Engine, ABC):
         checked = Options.of({**options, "global_batch": size})
         super().__init__(comm, self._make_replica(model, optimizer, scheduler), checked, extra)
         self._plan = plan
+        # Some optimizers, such as Adagrad, have state from the start.
+        self._first_moments = copy.deepcopy(self._replica.learner.export()["moments"])
         self._common = CommonModel(
             comm, self._replica, self._stepper, checked, self.outer_optimizer
         )
@@ -97,7 +100,7 @@ class Sites(Engine, ABC):
 
     def _blank(self, learner: dict[str, Any]) -> dict[str, Any]:
         """A learner's export with its settings, but without what it remembers of gradients."""
-        return learner | {"moments": {}, "counts": {}}
+        return learner | {"moments": self._first_moments}
 
     def _sampling(self, drop_last: bool) -> Sampling:
         options = self._options
@@ -136,11 +139,12 @@ class Sites(Engine, ABC):
             while True:
                 if not (self._is_synced or self._unseen):
                     yield from self._sync(end)
-                self._replay.arrive(end, self._stepper.cursor)
+                yield from self._catch_up(end)
                 self._note_looping(True)
                 if self._unseen and self._unseen[0].number < end.step:
                     yield self._recount(kind, self._unseen[0])
                 elif end.is_reached(self._stepper.cursor):
+                    self._replay.finish(end)
                     return
                 else:
                     yield self._begin(kind, source, end)
@@ -258,7 +262,7 @@ class Sites(Engine, ABC):
     def _note_whether_behind(self) -> None:
         why = _MAY_BE_LATE if self._is_looping and self._plan.deadline is not None else None
         if self._has_state:
-            self._comm._custody.out_of_step = _CATCHING_UP if self._replay.is_behind else why
+            self._comm._custody.out_of_step = _CATCHING_UP if self._replay.is_alone else why
 
     def _sync(self, end: End | None) -> Waits[None]:
         if not self._has_state:
@@ -279,10 +283,13 @@ class Sites(Engine, ABC):
             "unseen": [tuple(each) for each in self._unseen],  # They are not in `extra` yet.
         }
 
-    def _load(self, state: Mapping[str, Any]) -> Waits[None]:
+    def _load_model(self, state: Mapping[str, Any]) -> Waits[None]:
         self._check_kind(state)
-        yield from super()._load(state)
+        yield from super()._load_model(state)
         yield from self._common.load(state["common"])
+
+    def _load(self, state: Mapping[str, Any]) -> Waits[None]:
+        yield from super()._load(state)
         self._unseen = deque(Outcome(*each) for each in state["unseen"])
 
     def _check_kind(self, state: Mapping[str, Any]) -> None:

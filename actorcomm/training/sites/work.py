@@ -7,7 +7,7 @@ from typing import Any
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import InvalidArgument
-from actorcomm.training.gradients import GradientSum
+from actorcomm.training.gradients import GradientSum, hold
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import outcome
 from actorcomm.training.share import require_weight
@@ -66,7 +66,7 @@ class Work:
         if weight:  # A mean over nothing may well be NaN.
             for name, gradient in gradients.items():
                 self.gradients.add(name, gradient, 1.0, 1.0)
-            self.gradients.hold(gradients)
+            hold(gradients)
             self._summed_loss += weight * loss
             self.weight += weight
         self._open = None
