@@ -1,7 +1,7 @@
 """Who is in the job as this rank knows it, and what that means for an operation."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from actorcomm.comm.procedure import Needs
@@ -27,6 +27,7 @@ class Standing:
     ) -> None:
         self.member, self.members = member, members  # `members` changes only in a sync
         self.shrink, self._tell_node = shrink, tell_node
+        self.nodes: Mapping[int, int] = {}  # of those, by rank
         self.view: View | None = None
         self.halted = True  # between two views
         self.withdrawn = False  # halted for good
@@ -72,6 +73,7 @@ class Standing:
             if self.broken:
                 self.mended_view, self._mended = view.number, (self._syncs_ended + 1, self.lost)
             self.members, self.synced_view = view.members, view.number
+            self.nodes = view.node_by_rank
             self.lost, self.broken = {}, False
 
     def end_sync(self) -> bool:

@@ -1,7 +1,7 @@
 """What a rank's communicators hold in common, and how a checkpoint's arrays cross into them."""
 
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +36,17 @@ class Holdings:
         self.restored: Restored | None = None
         self.earlier_stats: Stats | None = None
         self.trainers_folders: dict[str, object] = {}  # by real path, with who saves there
-        self._transport = transport
+        self._transport, self._paged = transport, (0, 0)
 
     def keys_of(self, group: Group) -> Keys:
         return self.keys.setdefault(group, Keys())
 
     def read_stats(self) -> Stats:
-        return read_stats(self.earlier_stats, self.ledger.by_codec)
+        stats = read_stats(self.earlier_stats, self.ledger.by_codec)
+        return replace(stats, bytes_paged_in=self._paged[0], bytes_paged_out=self._paged[1])
+
+    def count_paging(self, bytes_in: int, bytes_out: int) -> None:
+        self._paged = self._paged[0] + bytes_in, self._paged[1] + bytes_out
 
     def seat(self) -> str:
         """What this rank's link costs depend on, apart from its node's number."""

@@ -18,6 +18,8 @@ class Stats:
     to_host: Transfers
     to_device: Transfers
     codecs: dict[str, CodecStats]
+    bytes_paged_in: int = 0  # of offloaded state, since this process began
+    bytes_paged_out: int = 0
 
 
 def read_stats(earlier: Stats | None, codecs: Mapping[str, CodecStats]) -> Stats:

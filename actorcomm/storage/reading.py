@@ -31,17 +31,21 @@ class Checkpoint:
         for part, seal in self.manifest.parts.items():
             check_size(self.path / file_of(part), seal)
 
-    def read(self, part: str, revive: outline.Revive = lambda leaf: leaf.array) -> Any:
-        import ml_dtypes  # noqa: F401  # safetensors asks numpy for bfloat16 by its name.
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
-
+    def check(self, part: str) -> Path:
         if (seal := self.manifest.parts.get(part)) is None:
             raise Damaged(f"{self.path / MANIFEST} lists no part {part!r}")
         check_size(file := self.path / file_of(part), seal)
         with _reading(file):
             if seal_of(file) != seal:
                 raise Damaged(f"{file} does not match its checksum")
+        return file
+
+    def read(self, part: str, revive: outline.Revive = lambda leaf: leaf.array) -> Any:
+        import ml_dtypes  # noqa: F401  # safetensors asks numpy for bfloat16 by its name.
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+
+        with _reading(file := self.check(part)):
             try:  # Not by mmap, where a file that shrinks would be the end of the process.
                 return outline.rebuild(load_file(file, backend="pread"), revive)
             except (KeyError, RecursionError, SafetensorError, TypeError, ValueError) as error:

@@ -1,28 +1,36 @@
 """A torch optimizer and its scheduler, as the optimizer actor drives them."""
 
 import contextlib
+import copy
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import optim
 from torch.utils._pytree import tree_map_only
 
 from actorcomm.arrays import foreign
 from actorcomm.arrays.dtypes import Array
 from actorcomm.errors import InvalidArgument
-from actorcomm.optim.learner import load_weights
+from actorcomm.optim.learner import Stretch, load_weights
 from actorcomm.torch.parameters import Views
 from actorcomm.torch.randomness import Dice
 from actorcomm.training.extra import refill
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Rprop, optim.ASGD),
+)
 
 
 class TorchLearner:
     def __init__(self, params: Views, optimizer: Any, scheduler: Any) -> None:
         _check(optimizer, scheduler)
         self._params, self._optimizer, self._scheduler = params, optimizer, scheduler
-        self._wants_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+        self._wants_sparse = isinstance(optimizer, optim.SparseAdam)
         self._updates = 0
         self.threads = torch.get_num_threads()  # Each thread has a setting of its own.
 
@@ -37,6 +45,31 @@ class TorchLearner:
             for name in gradients:  # So that a stray optimizer.step() of the user's does nothing.
                 tensors[name].grad = None
             self.advance()
+
+    def apply(self, stretches: Sequence[Stretch], scale: float) -> None:
+        """A twin of the optimizer takes them for its parameters, with their groups' settings."""
+        twin, tensors = copy.copy(self._optimizer), self._params.tensors
+        twin.param_groups = [group | {"params": []} for group in self._optimizer.param_groups]
+        twin.state = defaultdict(dict)
+        pairs = zip(self._optimizer.param_groups, twin.param_groups, strict=True)
+        group_of = {id(each): its for group, its in pairs for each in group["params"]}
+        with self._beside_the_model():
+            gradients = _scaled((each.gradient for each in stretches), scale)
+            for (name, weights, _, moments), gradient in zip(stretches, gradients, strict=True):
+                shard = foreign.as_tensor(weights)
+                shard.grad, twin.state[shard] = gradient.to(shard.dtype), moments
+                group_of[id(tensors[name])]["params"].append(shard)
+            twin.step()
+        self._optimizer._opt_called = True
+
+    def check_elementwise(self) -> None:
+        kind = type(self._optimizer)
+        if kind not in _ELEMENTWISE and not getattr(kind, "is_elementwise", False):
+            raise InvalidArgument(
+                f"ZeRO cannot shard {kind.__name__}, which may need a whole parameter to update a "
+                f"part. Use one of ours, or {', '.join(each.__name__ for each in _ELEMENTWISE)}; "
+                "or, if it treats each value by itself, give its class is_elementwise = True."
+            )
 
     def advance(self) -> None:
         self._updates += 1
@@ -131,7 +164,7 @@ def _numbered(groups: list[list[str]], saved: Mapping[str, Any]) -> dict[int, st
 
 
 def _check(optimizer: Any, scheduler: Any) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer, optim.Optimizer):
         raise InvalidArgument(
             "optimizer must be one of torch.optim's, or one of ours such as "
             f"actorcomm.optim.AdamW(lr=1e-3); got {optimizer!r}"
@@ -142,7 +175,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
             f"{type(optimizer).__name__} computes the loss again in each update, and a step has "
             "one gradient. Choose an optimizer that needs no closure."
         )
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
         raise InvalidArgument(
             "ReduceLROnPlateau needs a metric, so call its step() yourself, alike on all ranks, "
             "and pass it as extra={'plateau': scheduler}, which hands it over and saves it"

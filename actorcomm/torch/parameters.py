@@ -62,8 +62,8 @@ def check_model(model: Any) -> Any:
     for name, each in module.named_parameters():
         if torch.nn.parameter.is_lazy(each) or each.is_meta:
             raise InvalidArgument(
-                f"the parameter {name} has no values yet. Run one batch through a lazy module, or "
-                "move one on the meta device with to_empty(), before making the trainer."
+                f"the parameter {name} has no values yet. Run one batch through a lazy module "
+                "before making the trainer."
             )
     for name, each in module.named_modules():
         if getattr(each, "max_norm", None) is not None and hasattr(each, "num_embeddings"):

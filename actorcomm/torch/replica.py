@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 class ModuleReplica(Replica):
     params: Views
+    learner: RuleLearner | TorchLearner
     buffers: ModuleBuffers
 
     def __init__(
@@ -52,6 +53,12 @@ class ModuleReplica(Replica):
     def named_state(self) -> Mapping[str, Any]:
         state: Mapping[str, Any] = self.module.state_dict()
         return state
+
+    def frozen(self) -> frozenset[str]:
+        return frozenset(n for n, each in self.params.tensors.items() if not each.requires_grad)
+
+    def gradient_order(self) -> Sequence[str]:
+        return list(self.params)[::-1]
 
     def layout(self) -> dict[str, str]:
         state = self.named_state()
@@ -107,7 +114,7 @@ class ModuleReplica(Replica):
         return {
             "state": {n: each for n, each in state.items() if id(each) not in skipped},
             "transient": {n: b for n, b in buffers.items() if n not in state and is_dense(b)},
-            "frozen": [n for n, each in self.params.tensors.items() if not each.requires_grad],
+            "frozen": sorted(self.frozen()),
             "modes": self._modes(),
         }
 

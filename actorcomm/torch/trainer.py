@@ -9,6 +9,7 @@ import torch
 from actorcomm.errors import InvalidArgument, require_count
 from actorcomm.rank.communicator import Communicator
 from actorcomm.torch import recompute as recomputing
+from actorcomm.torch import sharding
 from actorcomm.torch.data import Loading
 from actorcomm.torch.replica import ModuleReplica
 from actorcomm.training.engine import Engine, check_comm
@@ -89,10 +90,11 @@ class Trainer(Engine):
     `optimizer` is one of torch's, with a torch `scheduler`, or one of ours, with a function from
     the number of updates to the learning rate. `recompute` names the modules whose activations are
     computed again in backward. `threads` sets torch's, which `reproducible` otherwise sets to 1.
+    `mesh` is the one over which the model is spread. `init` fills one that is on the meta device.
 
     The other options are micro_batch, shuffle, seed, codec, clip_norm, precision, loss_scale,
-    reproducible, balance, tune, bucket_bytes, pool_bytes, release_above, checkpoint_dir,
-    checkpoint_every, checkpoint_seconds and checkpoint_keep.
+    reproducible, balance, tune, bucket_bytes, zero_stage, replicas, offload, pool_bytes,
+    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds and checkpoint_keep.
     """
 
     _replica: ModuleReplica
@@ -109,18 +111,22 @@ class Trainer(Engine):
         extra: dict[Any, Any] | None = None,
         recompute: Any = False,
         threads: int | None = None,
+        mesh: Any = None,
+        init: Any = None,
         **options: Any,
     ) -> None:
         check_comm(comm)
         checked = Options.of(options | {"global_batch": global_batch})
         count = None if threads is None else require_count("threads", threads, 1)
+        first_values = sharding.give_values(comm, model, init, checked)
         replica = ModuleReplica(
             model, optimizer, scheduler, checked.precision, checked.reproducible
         )
-        recomputing.recompute(replica.module, recompute)
+        scheme = sharding.choose_scheme(comm, replica, checked, mesh, first_values)
+        recomputing.recompute(replica.module, recompute)  # Its second forward gathers too.
         if count or checked.reproducible:  # A node gives its ranks more, the fewer they are.
             torch.set_num_threads(count or 1)
-        super().__init__(comm, replica, checked, extra)
+        super().__init__(comm, replica, checked, extra, scheme)
 
     def steps(
         self,

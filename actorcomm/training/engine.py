@@ -1,18 +1,19 @@
 """What both trainers are: the loop over the steps, and the state that passes between ranks."""
 
 import contextlib
+import hashlib
 import logging
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from actorcomm.arrays import values
 from actorcomm.errors import CheckpointError, InvalidArgument, Mismatch, require_count
-from actorcomm.optim.actor import Export, Import
 from actorcomm.optim.learner import copy_beside
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
@@ -24,6 +25,8 @@ from actorcomm.training.options import Options
 from actorcomm.training.replay import End, Replay
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script, Waits, block_on, outcome
+from actorcomm.training.sharded.scheme import Scheme
+from actorcomm.training.sharded.stepper import ShardedStepper
 from actorcomm.training.sources import Cursor, Sampling, Source
 from actorcomm.training.step import BaseStep
 from actorcomm.training.stepping import DOOR, Stepper
@@ -46,22 +49,31 @@ def check_comm(comm: object) -> None:
 
 class Engine:
     def __init__(
-        self, comm: Communicator, replica: Replica, options: Options, extra: dict[Any, Any] | None
+        self,
+        comm: Communicator,
+        replica: Replica,
+        options: Options,
+        extra: dict[Any, Any] | None,
+        scheme: Scheme | None = None,
     ) -> None:
         self.extra = extras.check_extra(extra)
         self._comm, self._replica, self._options = comm, replica, options
-        self._stepper, self._replay = Stepper(comm, replica, options), Replay()
+        made = comm, replica, options
+        self._stepper = Stepper(*made) if scheme is None else ShardedStepper(*made, scheme)
+        self._replay = Replay()
         # Ranks that differ in anything here get a Mismatch.
-        settings = f"{options.describe()}, {replica.describe()}"
+        settings = f"{options.describe()}, {self._describe_model()}"
         self._door = f"{DOOR} {self._stepper.model} ({settings})"
         self._keeper: Keeper | None = None
         if options.checkpoint_dir is not None:
             when = options.checkpoint_every, options.checkpoint_seconds
             folder = Path(options.checkpoint_dir)
-            self._keeper = Keeper(comm, folder, *when, options.checkpoint_keep)
+            self._keeper = Keeper(comm, folder, *when, options.checkpoint_keep, scheme is not None)
         self._has_state = False  # the job's
         self._has_stepped = False
         self._is_synced = False  # No step has followed the last sync.
+        self._acquainted: set[object] = set()  # the members as of then
+        self._owes_boundary = False  # That sync came without its save, so another follows.
         self._is_averaged = False
 
     @property
@@ -70,10 +82,12 @@ class Engine:
 
     def model_state(self) -> dict[str, Any]:
         """A copy of the whole model, under its own names. All ranks call it."""
-        self._take_state()
-        return {
-            name: copy_beside(value, value) for name, value in self._replica.named_state().items()
-        }
+        state = self._whole_state()
+        return (
+            state
+            if not self._stepper.is_local
+            else {name: copy_beside(value, value) for name, value in state.items()}
+        )
 
     def export(self, path: str | os.PathLike[str]) -> Path | None:
         """Write the model to `path`/model.safetensors, or to a file of that kind. All ranks call
@@ -81,19 +95,37 @@ class Engine:
         self._take_state()
         if self._replay.repeats:
             return None
-        return block_on(export_model(self._comm, path, self._replica.named_state()))
+        return block_on(export_model(self._comm, path, self._whole_state()))
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it, the model has the weights that `AveragedAdam` has averaged. All that it had
         before, buffers too, is back afterwards."""
         self._take_state()
+        if self._options.zero_stage:
+            raise InvalidArgument(
+                "under ZeRO the averages are sharded; to use them, open the checkpoint_dir with a "
+                "trainer of zero_stage=0"
+            )
         with swapping_in_averages(self._replica):
             was_averaged, self._is_averaged = self._is_averaged, True
             try:
                 yield
             finally:
                 self._is_averaged = was_averaged
+
+    def _describe_model(self) -> str:
+        digest = hashlib.sha256(repr(self._stepper.layout()).encode()).hexdigest()[:8]
+        return f"optimizer={type(self.optimizer).__name__}, params=#{digest}"
+
+    def _whole_state(self) -> dict[str, Any]:
+        self._take_state()
+        self._check_not_alone("gather the model")
+        return dict(block_on(self._stepper.whole_state()))
+
+    def _check_not_alone(self, what: str) -> None:
+        if self._replay.is_alone and not self._stepper.is_local:
+            raise InvalidArgument(f"a rank of a sharded model cannot {what} alone: {_CATCHING_UP}")
 
     def _sampling(self, drop_last: bool) -> Sampling:
         options = self._options
@@ -141,16 +173,19 @@ class Engine:
                 if not self._is_synced:
                     yield from self._sync(end)
                 yield from self._catch_up(end)
+                if self._owes_boundary and not self._replay.is_behind:
+                    self._is_synced = False
+                    continue
                 cursor = stepper.cursor
-                span = None if end.is_reached(cursor) else source.span(cursor)
-                if span is None and not end.is_reached(cursor):
+                has_ended = self._replay.is_behind or end.is_reached(cursor)
+                span = None if has_ended else source.span(cursor)
+                if span is None and not has_ended:
                     if not cursor.position:
                         raise InvalidArgument(
                             f"epoch {cursor.epoch} has too few samples for a step"
                         )
-                    stepper.cursor = Cursor(
-                        cursor.step, cursor.epoch + 1, 0
-                    )  # The data has shrunk.
+                    # The data has shrunk. This may be the end, at which a checkpoint is due.
+                    stepper.cursor, self._is_synced = Cursor(cursor.step, cursor.epoch + 1), False
                     continue
                 if span is None:
                     self._replay.finish(end)
@@ -170,12 +205,17 @@ class Engine:
         if replay.repeats and (result := replay.recall()) is not None:
             return result
         if replay.is_alone:
+            self._check_not_alone("evaluate")
             log.warning("rank %d evaluates alone, since the others kept no result", comm.rank)
         dealer = self._stepper.pacer.last_dealer
         size = size or options.micro_batch or self._stepper.pacer.even_share
         with contextlib.closing(open_source(size)) as source, self._replica.evaluating():
             how = replace(dealer, micro_batch=size), measure, options.reproducible
-            result = block_on(Evaluation(comm, self._replica, source, *how).run(replay.is_alone))
+            result = block_on(
+                Evaluation(comm, self._replica, source, *how).run(
+                    None if replay.is_alone else self._stepper.evaluate
+                )
+            )
         if self._is_synced and not replay.is_behind:
             replay.keep(result)
         return result
@@ -194,29 +234,45 @@ class Engine:
         comm, keeper, cursor = self._comm, self._keeper, self._stepper.cursor
         if cursor.position == 0 and cursor.step:  # It should fail now, and not in a recovery.
             values.outline_of(extras.export(self.extra), "extra")
-        may_drain = True
-        if keeper is not None and self._has_state:
+        may_drain, stepper = True, self._stepper
+        custody, standing = comm._custody, comm._engine.standing
+        # One that has come in at another door cannot take part in a save before it has the state.
+        self._owes_boundary = self._has_state and not set(standing.members) <= self._acquainted
+        if self._has_state and not self._owes_boundary:
             is_last = end is not None and end.is_reached(cursor)
-            may_drain = yield from keeper.at_boundary(cursor.step, self._snapshot, is_last)
-        elif keeper is not None and not comm.joined_late:
-            self._resume((yield from keeper.resume()))
-        step, export = self._stepper.cursor.step, self._export_to_peer
-        syncing = comm._custody.sync(self._door, export, None, None, step=step, may_drain=may_drain)
-        if (state := (yield from outcome(syncing))) is not None:
-            self._take_from_peer(state)
+            may_drain = yield from stepper.prepare_to_sync(partial(self._save, is_last))
+        elif self._owes_boundary:
+            may_drain = False
+        elif keeper is not None and not (custody.must_knock or self._door in custody.used_doors):
+            yield from self._resume(keeper)
+        while True:
+            export, step = self._export_to_peer, stepper.cursor.step
+            syncing = custody.sync(self._door, export, None, None, True, step, may_drain)
+            if (state := (yield from outcome(syncing))) is not None:
+                self._take_from_peer(state)
+            if not (yield from stepper.lacks_ranks()):
+                break
+        saved = yield from stepper.restore(keeper, self._check_layout, self._replay.held)
+        if saved is not None:
+            self._replay.held, stepper.cursor = saved.state, Cursor(*saved.state["cursor"])
         self._has_state = self._is_synced = True
+        self._acquainted = set(standing.members)
+
+    def _save(self, is_last: bool) -> Waits[bool]:
+        """If it is time. Returns whether this rank may drain."""
+        if self._keeper is None:
+            return True
+        step = self._stepper.cursor.step
+        return (yield from self._keeper.at_boundary(step, self._snapshot, is_last))
 
     def _export(self) -> dict[str, Any]:
         """What goes into checkpoints too, so later releases must go on reading it."""
-        stepper, replica, options = self._stepper, self._replica, self._options
-        return {
-            "learner": stepper.ask(Export(stepper.model)).wait(),
-            "rest": replica.export_rest(),
+        stepper, options = self._stepper, self._options
+        return stepper.export_model() | {
             "cursor": tuple(stepper.cursor),
             "scale": None if options.loss_scale is None else tuple(stepper.scale),
             "codec": stepper.feedback.last_codec,
             "extra": extras.export(self.extra),
-            "layout": replica.layout(),
             "conditions": self._conditions(),
             "replay": self._replay.export(),
         }
@@ -238,8 +294,7 @@ class Engine:
         self._note_whether_behind()
 
     def _load_model(self, state: Mapping[str, Any]) -> Waits[None]:
-        yield from outcome(self._stepper.ask(Import(self._stepper.model, state["learner"])))
-        self._replica.load_rest(state["rest"])
+        return self._stepper.load_model(state)
 
     def _load(self, state: Mapping[str, Any]) -> Waits[None]:
         stepper = self._stepper
@@ -259,6 +314,7 @@ class Engine:
     def _export_to_peer(self) -> dict[str, Any]:
         held = self._replay.held
         live = {"pacer": self._stepper.pacer.export(), "is_resuming": held is not None}
+        live["owes_boundary"] = self._owes_boundary
         return (
             self._export() if held is None else {**held, "conditions": self._conditions()}
         ) | live
@@ -270,27 +326,37 @@ class Engine:
                 f"{differences}. Use alike machines and versions, or reproducible=False."
             )
         self._hold(state)
-        self._replay.is_alone = not state["is_resuming"]
+        self._replay.is_alone, self._owes_boundary = (
+            not state["is_resuming"],
+            state["owes_boundary"],
+        )
         self._stepper.pacer.load(state["pacer"])
 
     def _snapshot(self) -> Saved:
-        return Saved(self._export(), self._stepper.feedback.export(self._stepper.sums.own_by_name))
+        stepper = self._stepper
+        residuals = stepper.feedback.export(stepper.sums.own_by_name)
+        return Saved(self._export(), residuals, stepper.shards())
 
-    def _resume(self, saved: Saved | None) -> None:
+    def _check_layout(self, state: Mapping[str, Any]) -> None:
+        if differences := _compare(self._stepper.layout(), state["layout"], "there"):
+            raise CheckpointError(
+                f"the checkpoint in {self._options.checkpoint_dir} is of another model: "
+                f"{differences}. To start afresh, give another checkpoint_dir."
+            )
+
+    def _resume(self, keeper: Keeper) -> Waits[None]:
+        if (saved := (yield from keeper.resume())) is not None:
+            self._check_layout(saved.state)
+            saved = yield from self._stepper.complete(keeper, saved, self._check_layout)
         if saved is None:
             return
-        folder, state = self._options.checkpoint_dir, saved.state
-        if differences := _compare(self._replica.layout(), state["layout"], "there"):
-            raise CheckpointError(
-                f"the checkpoint in {folder} is of another model: {differences}. "
-                "To start afresh, give another checkpoint_dir."
-            )
-        differences = _compare(self._conditions(), state["conditions"], "there")
+        differences = _compare(self._conditions(), saved.state["conditions"], "there")
         if differences and self._comm.rank == self._comm.leader:
+            folder = self._options.checkpoint_dir
             log.warning(
                 "training goes on from %s, but not as it would have: %s", folder, differences
             )
-        self._hold(state)
+        self._hold(saved.state)
         self._stepper.feedback.restore(saved.residuals)
 
 

@@ -1,8 +1,8 @@
 """Adds up what a function makes of each batch of a data set, each once, whatever dies."""
 
 import functools
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,16 @@ import numpy as np
 from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.dtypes import by_name
 from actorcomm.arrays.layout import as_array
-from actorcomm.comm import offers
-from actorcomm.comm.exchanges import fit_text
-from actorcomm.comm.operation import Operation
-from actorcomm.comm.procedure import Pending
 from actorcomm.errors import InvalidArgument
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.batches import Dealer, Shares
-from actorcomm.training.recovery import cover
+from actorcomm.training.batches import Dealer
+from actorcomm.training.recovery import gather_named
 from actorcomm.training.replica import Replica
-from actorcomm.training.script import Waits, outcome
+from actorcomm.training.script import Waits
+from actorcomm.training.sink import Sink
 from actorcomm.training.sources import Cursor, MicroBatch, Source
+
+Cover = Callable[["Evaluation", Dealer, range], Waits[dict[int, Any]]]  # has all ranks compute
 
 _WIDE = {"b": "int64", "i": "int64", "u": "int64", "c": "complex128"}
 
@@ -39,48 +38,59 @@ class Evaluation:
     ) -> None:
         self._comm, self._replica, self._source, self._dealer = comm, replica, source, dealer
         self._measure, self._keeps_order = measure, keeps_order
+        self._cursor = Cursor()
         self._done: set[range] = set()
         self._sums: dict[int, Any] = {}  # by the position from which each counts
 
-    def run(self, alone: bool) -> Waits[Any]:
+    def run(self, cover: Cover | None) -> Waits[Any]:
+        """Without a `cover`, this rank computes all of it."""
         cursor, totals = Cursor(), list[Any]()
         while not cursor.epoch and (span := self._source.span(cursor)) is not None:
-            self._done, self._sums = set(), {}
-            if alone:
-                self._compute(self._dealer.deal(span.positions, [self._comm.rank]))
-                sums = self._sums
-            else:
-                self._source.expect(cursor, partial(self._own, self._comm.members))
-                attempt = partial(self._attempt, len(span.positions))
-                sums = yield from cover(self._comm, self._dealer, span.positions, attempt)
+            self.forget()
+            self._cursor = cursor
+            if cover is None:
+                self.compute(self._dealer.deal(span.positions, [0])[0])
+            sums = (
+                self._sums
+                if cover is None
+                else (yield from cover(self, self._dealer, span.positions))
+            )
             totals = [functools.reduce(_add, [*totals, *(sums[start] for start in sorted(sums))])]
             cursor = cursor.after(span)
         if not totals:
             raise InvalidArgument("there is nothing to evaluate: the data set is empty")
         return totals[0]
 
-    def _own(self, members: tuple[int, ...], batch: range) -> list[range]:
-        return list(self._dealer.deal(batch, members)[self._comm.rank])
+    def forget(self) -> None:
+        self._done, self._sums = set(), {}
 
-    def _compute(self, shares: Shares) -> None:
-        for piece in shares[self._comm.rank]:
-            if piece not in self._done:
-                batch = self._source.load(micro := MicroBatch(0, piece))
-                with self._replica.computing(self._source.sampling.seed_for("evaluate", micro)):
+    def compute(self, pieces: Sequence[range], sink: Sink | None = None) -> None:
+        """Those that it has not yet. A rank with no sample of one computes one, in vain."""
+        fresh = [piece for piece in pieces if piece not in self._done]
+        owns = [piece if sink is None else sink.narrow(piece) for piece in fresh]
+        parts = [own or piece[:1] for piece, own in zip(fresh, owns, strict=True)]
+        self._source.expect(self._cursor, lambda _: parts)
+        for piece, own, part in zip(fresh, owns, parts, strict=True):
+            batch = self._source.load(micro := MicroBatch(0, part))
+            seed = self._source.sampling.seed_for("evaluate", micro)
+            try:
+                with self._replica.computing(seed), sink.computing() if sink else nullcontext():
                     result = _widen(self._measure(batch), "the result")
-                start = piece.start if self._keeps_order else next(iter(self._sums), piece.start)
+            except Exception:
+                if sink is None or not sink.is_void:  # or else it has computed with filler
+                    raise
+            if sink is not None and sink.is_void:
+                return
+            self._done.add(piece)
+            if own:
+                start = own.start if self._keeps_order else next(iter(self._sums), own.start)
                 earlier = self._sums.get(start)
                 self._sums[start] = result if earlier is None else _add(earlier, result)
-                self._done.add(piece)
 
-    def _attempt(self, samples: int, shares: Shares) -> Waits[dict[int, Any] | None]:
-        self._compute(shares)
+    def gather(self, samples: int) -> Waits[dict[int, Any]]:
         what = f"{samples} samples in batches of {self._dealer.micro_batch}"
-        signature = fit_text(f"evaluate({what}; {self._source.description})")
-        pending = Pending(Operation(signature), partial(offers.tell, signature, self._sums), None)
-        parts = yield from outcome(self._comm._channel.submit(pending))
-        if pending.operation.contributors != tuple(shares):
-            return None
+        call = f"evaluate({what}; {self._source.description})"
+        parts = yield from gather_named(self._comm._channel, self._sums, call)
         return {start: total for part in parts for start, total in part.items()}
 
 

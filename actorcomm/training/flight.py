@@ -87,11 +87,14 @@ class Flight(Sink):
         """Add a small array's reduction, in place."""
         self._track(sum_named(self._comm._channel, array, what))
 
-    def land(self) -> Waits[set[tuple[int, ...]]]:
-        """Wait for all that has been started, and then raise the first error. Returns who gave."""
+    def wait(self) -> Waits[None]:
         for operation in self._operations:
             while not operation.done():
                 yield operation
+
+    def land(self) -> Waits[set[tuple[int, ...]]]:
+        """Wait for all that has been started, and then raise the first error. Returns who gave."""
+        yield from self.wait()
         yield self._operations[-1]  # `async for` lets other tasks run at least once in a step.
         for operation in self._operations:
             operation.wait()

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from actorcomm.compression.codec import Codec, require_flag, require_share
@@ -20,6 +21,7 @@ REPRODUCIBLE_PIECES = 8  # of a step, if the user names no size
 _SHARED = (
     *("global_batch", "micro_batch", "shuffle", "seed", "clip_norm", "codec", "precision"),
     *("reproducible", "balance", "bucket_bytes", "loss_scale", "tune"),
+    *("zero_stage", "replicas"),
 )
 
 
@@ -39,6 +41,9 @@ class Options:
     balance: bool = False
     tune: Tuning | None = None
     bucket_bytes: int = 25 << 20
+    zero_stage: int = 0
+    replicas: int = 2
+    offload: str | Path | None = None
     pool_bytes: int | None = None
     release_above: float | None = 0.9
     checkpoint_dir: str | os.PathLike[str] | None = None
@@ -70,6 +75,10 @@ class Options:
         self._check("pool_bytes", lambda name, value: require_count(name, value, 0))
         self._check("release_above", require_share)
         self._check("checkpoint_dir", as_folder)
+        self.replicas = require_count("replicas", self.replicas, 1)
+        if (stage := require_count("zero_stage", self.zero_stage, 0)) > 3:
+            raise InvalidArgument(f"zero_stage must be 0, 1, 2 or 3; got {stage}")
+        self._check("offload", lambda name, to: "cpu" if to == "cpu" else as_folder(name, to))
         self._check("codec", lambda _, value: as_codec(value))
         self._check("loss_scale", _check_loss_scale)
         self._check("tune", _check_tuning)
@@ -87,11 +96,32 @@ class Options:
         saves = [f"checkpoint_every={self.checkpoint_every}"] * (self.checkpoint_dir is not None)
         return ", ".join([*(f"{name}={getattr(self, name)}" for name in shown), *saves])
 
+    def check_sharded(self, how: str, codecs: Collection[str] = ()) -> None:
+        """Refuse what needs every rank to have the whole gradient."""
+        if self.reproducible or self.tune is not None:
+            option = "reproducible" if self.reproducible else "tune"
+            raise InvalidArgument(f"{how} cannot go with {option}; leave one of them out")
+        if self.codec is not None and str(self.codec) not in codecs:
+            remedy = f"use {' or '.join(codecs)}" if codecs else "leave it out"
+            raise InvalidArgument(
+                f"{how} cannot go with the codec {self.codec}, whose residuals and warm starts "
+                f"are of whole gradients and cannot be sharded; {remedy}"
+            )
+
     def _check(self, name: str, check: Callable[[str, Any], object]) -> None:
         if (value := getattr(self, name)) is not None:
             setattr(self, name, check(name, value))
 
     def _check_together(self) -> None:
+        if self.zero_stage:
+            self.check_sharded(f"zero_stage={self.zero_stage}", ("fp16", "bf16"))
+        elif self.offload is not None:
+            raise InvalidArgument("offload moves a rank's shards, so it needs a zero_stage from 1")
+        if self.balance and self.zero_stage > 1:
+            raise InvalidArgument(
+                "from zero_stage=2 the ranks wait for each other in every micro-batch, so their "
+                "speeds cannot be told apart; leave balance out, or use zero_stage=1"
+            )
         tunes_codec = self.tune is not None and bool(self.tune.codecs)
         if self.codec is not None and tunes_codec:
             raise InvalidArgument("give either codec or Tuning(codecs=...), which chooses one")

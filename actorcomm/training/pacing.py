@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actorcomm.compression.codec import Codec
@@ -17,10 +17,15 @@ from actorcomm.training.tuning import Progress, Search
 
 log = logging.getLogger("actorcomm")
 
+Teams = Callable[[], Sequence[int]]  # the ranks that are dealt to
+
 
 class Pacer:
-    def __init__(self, comm: Communicator, options: Options, smallest_batch: int) -> None:
-        self._comm, self._options = comm, options
+    def __init__(
+        self, comm: Communicator, options: Options, smallest_batch: int, teams: Teams
+    ) -> None:
+        self._comm, self._options, self._teams = comm, options, teams
+        self.may_back_off = not options.reproducible
         self._even = Dealer(options.micro_batch, smallest_batch)
         self._balancer = Balancer() if options.balance else None
         self._search = None if options.tune is None else Search(options.tune)
@@ -47,7 +52,7 @@ class Pacer:
 
     @property
     def even_share(self) -> int:
-        return -(-self._options.global_batch // self._comm.size)
+        return -(-self._options.global_batch // max(1, len(self._teams())))
 
     @property
     def last_dealer(self) -> Dealer:
@@ -57,7 +62,7 @@ class Pacer:
     def dealer(self, step: int) -> Dealer:
         if self._balancer is None:
             return self._even
-        batch, members = range(self._options.global_batch), self._comm.members
+        batch, members = range(self._options.global_batch), self._teams()
         before = self._balancer.speeds
         dealer = self._balancer.dealer(self._even, batch, members)
         if dealer.speeds != before and self._is_leader:
@@ -72,7 +77,7 @@ class Pacer:
 
     def back_off(self, step: int, failed: range) -> bool:
         """False if no smaller micro-batch may be tried."""
-        if self._options.reproducible or len(self._even.cut(failed, 1)) == 1:
+        if not self.may_back_off or len(self._even.cut(failed, 1)) == 1:
             return False
         decision = self._sizer.back_off(len(failed))
         log.warning("step %d: rank %d %s", step, self._comm.rank, decision)
@@ -88,8 +93,8 @@ class Pacer:
             decision = self._search.record(tally.last_step_s, len(shares))
             if decision and self._is_leader:
                 log.info("step %d: %s", step, decision)
-        samples = sum(map(len, shares[rank])) if seconds[rank] else 0
-        if decision := self._sizer.record(samples, seconds[rank], self._utilisation):
+        samples = sum(map(len, shares[rank])) if seconds.get(rank) else 0
+        if decision := self._sizer.record(samples, seconds.get(rank, 0), self._utilisation):
             log.info("step %d: on rank %d, %s", step, rank, decision)
             memory.release(self._comm._engine.pool)  # Or a smaller size would not show.
         self._utilisation = 0.0

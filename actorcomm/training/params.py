@@ -17,6 +17,8 @@ from actorcomm.training.replica import Replica
 
 
 class ArrayReplica(Replica):
+    learner: RuleLearner
+
     def __init__(self, params: object, rule: object, schedule: Schedule | None) -> None:
         if not isinstance(rule, Rule):
             raise InvalidArgument(

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, TypeVar
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.comm import exchanges, reductions
+from actorcomm.comm import exchanges, offers, reductions
 from actorcomm.comm.channel import Channel
 from actorcomm.comm.operation import Operation
+from actorcomm.comm.procedure import Pending
 from actorcomm.errors import MembershipChanged
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.batches import Dealer, Shares
@@ -22,6 +24,13 @@ def sum_named(channel: Channel, array: Array, what: str) -> Operation[Any]:
     plain = reductions.reduction_of("sum", array.dtype, array.shape, "auto")
     named = dataclasses.replace(plain, signature=signature, header=exchanges.header_of(signature))
     return channel.all_reduce(named, array, array, strict=True)
+
+
+def gather_named(channel: Channel, value: object, what: str) -> Waits[list[Any]]:
+    """The same for a list of every member's value."""
+    signature = exchanges.fit_text(what)
+    telling = partial(offers.tell, signature, value)
+    return outcome(channel.submit(Pending(Operation(signature), telling, None)))
 
 
 def recover(comm: Communicator) -> Waits[None]:

@@ -46,7 +46,7 @@ class Replay:
         """Whether the job has left this call behind, or without one, the place before all."""
         if end is None:
             return bool(cursor.step or self._ends)
-        return self._ends[self.calls : self.calls + 1] == [end] and end.is_reached(cursor)
+        return self._ends[self.calls : self.calls + 1] == [end]
 
     def finish(self, end: End) -> None:
         if not self.is_behind:

@@ -1,7 +1,6 @@
 """A rank's copy of the model, as the engine sees it: a dict of arrays, or a torch module."""
 
 import contextlib
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -61,14 +60,17 @@ class Replica(ABC):
     def named_state(self) -> Mapping[str, Any]:
         """The model under its own names, not copied."""
 
+    def frozen(self) -> frozenset[str]:
+        return frozenset()
+
+    def gradient_order(self) -> Sequence[str]:
+        """Of all parameters."""
+        return list(self.params)
+
     def layout(self) -> dict[str, str]:
         """What ranks and checkpoints must have in common."""
         forms = {name: f"{each.dtype.name} {each.shape}" for name, each in self.params.items()}
         return {"the optimizer": type(self.optimizer).__name__} | forms
-
-    def describe(self) -> str:
-        digest = hashlib.sha256(repr(self.layout()).encode()).hexdigest()[:8]
-        return f"optimizer={type(self.optimizer).__name__}, params=#{digest}"
 
     def environment(self) -> dict[str, object]:
         """What the bits of a gradient depend on."""

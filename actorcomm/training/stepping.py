@@ -15,19 +15,23 @@ from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
 from actorcomm.compression.codec import Codec
 from actorcomm.errors import describe_reason
-from actorcomm.optim.actor import Register, Update
+from actorcomm.optim.actor import Export, Import, Register, Update
+from actorcomm.optim.learner import Learner
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.batches import Shares
+from actorcomm.training.batches import Dealer, Shares
+from actorcomm.training.checkpoints import Keeper, Saved, Shards
+from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.flight import Flight
 from actorcomm.training.gradients import FIXED_RANGE, GradientSum
 from actorcomm.training.memory import Watch
 from actorcomm.training.options import Options
-from actorcomm.training.pacing import Pacer
+from actorcomm.training.pacing import Pacer, Teams
 from actorcomm.training.recovery import cover
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Waits, outcome
+from actorcomm.training.sharded.whole import put_together
 from actorcomm.training.share import Share
 from actorcomm.training.sources import Cursor, Source, Span
 from actorcomm.training.step import BaseStep
@@ -36,6 +40,8 @@ from actorcomm.training.tally import Tally
 log = logging.getLogger("actorcomm")
 
 DOOR = "a step of trainer"
+
+Check = Callable[[Mapping[str, Any]], None]  # refuses the state in a checkpoint of another model
 
 
 class Reduced(NamedTuple):
@@ -52,12 +58,22 @@ class Reduced(NamedTuple):
 class Stepper:
     """It holds what goes on from one step to the next, but for the model."""
 
-    def __init__(self, comm: Communicator, replica: Replica, options: Options) -> None:
+    is_local = True  # whether this rank has the whole model
+
+    def __init__(
+        self,
+        comm: Communicator,
+        replica: Replica,
+        options: Options,
+        learner: Learner | None = None,
+        teams: Teams | None = None,
+    ) -> None:
         self._comm, self._replica, self._options = comm, replica, options
         self.model = next(comm._model_numbers)
         self.cursor = Cursor()
         self.scale = Scale(1.0 if options.loss_scale is None else float(options.loss_scale.initial))
-        self.feedback, self.pacer = Feedback(), Pacer(comm, options, replica.smallest_batch)
+        self.feedback = Feedback()
+        self.pacer = Pacer(comm, options, replica.smallest_batch, teams or (lambda: comm.members))
         self.unfinished: int | None = None  # a step that has begun, and not committed
         self.failure = ""  # why that cannot go on
         self.sums = self._new_sums()
@@ -65,7 +81,7 @@ class Stepper:
         self._watch = Watch(comm._engine.pool, options.release_above)
         if options.pool_bytes is not None:
             comm._engine.pool.limit_to(options.pool_bytes)
-        self._registration = self.ask(Register(self.model, replica.learner)).wait()
+        self._registration = self.ask(Register(self.model, learner or replica.learner)).wait()
 
     def ask(self, message: object) -> Any:
         return self._comm._tree.ask("optimizer", message)
@@ -76,6 +92,59 @@ class Stepper:
         share = Share(self._replica, source, self.pacer, dealer, cursor, span, self.scale.value)
         self.unfinished = cursor.step
         return kind(share, partial(self._run, share))
+
+    def evaluate(self, evaluation: Evaluation, dealer: Dealer, batch: range) -> Waits[Any]:
+        def attempt(shares: Shares) -> Waits[Any]:
+            evaluation.compute(shares[self._comm.rank])
+            sums = yield from evaluation.gather(len(batch))
+            return sums if tuple(shares) == self._comm.members else None
+
+        return cover(self._comm, dealer, batch, attempt)
+
+    # The model's state. Here every rank has all of it, so a loss takes no mending.
+
+    def layout(self) -> dict[str, str]:
+        return self._replica.layout()
+
+    def whole_state(self) -> Waits[Mapping[str, Any]]:
+        yield from ()
+        return self._replica.named_state()
+
+    def export_model(self) -> dict[str, Any]:
+        learner, replica = self.ask(Export(self.model)).wait(), self._replica
+        return {"learner": learner, "rest": replica.export_rest(), "layout": replica.layout()}
+
+    def load_model(self, state: Mapping[str, Any]) -> Waits[None]:
+        yield from outcome(self.ask(Import(self.model, state["learner"])))
+        self._replica.load_rest(state["rest"])
+
+    def shards(self) -> Shards | None:
+        """What a checkpoint needs of this rank in particular."""
+        return None
+
+    def complete(self, keeper: Keeper, saved: Saved, check: Check) -> Waits[Saved | None]:
+        """A checkpoint as the founders need it."""
+        if not saved.is_sharded:
+            return saved
+        return (yield from put_together(self._comm, keeper, saved, check, self._replica))
+
+    def prepare_to_sync(self, save: Callable[[], Waits[bool]]) -> Waits[bool]:
+        """Returns whether this rank may drain, as `save` does."""
+        return save()
+
+    def lacks_ranks(self) -> Waits[bool]:
+        """After a sync. True if all must sync again."""
+        yield from ()
+        return False
+
+    def restore(
+        self, keeper: Keeper | None, check: Check, held: Mapping[str, Any] | None
+    ) -> Waits[Saved | None]:
+        """Then, with the state that has just come. Returns a checkpoint that all go back to."""
+        yield from ()
+        return None
+
+    # A step.
 
     def _new_sums(self) -> GradientSum:
         trained, is_exact = self._replica.trained(), self._options.reproducible

@@ -12,7 +12,7 @@ import numpy as np
 from actorcomm.arrays.dtypes import Array
 from actorcomm.training.batches import Shares
 
-_STALE, _SPILLED, _TIMED, _STEP_SECONDS, _HEAD = range(5)
+_STALE, _SPILLED, _TIMED, _STEP_SECONDS, _SQUARES, _HEAD = range(6)
 LOSS, WEIGHT, SECONDS, COLUMNS = range(4)
 
 
@@ -37,8 +37,10 @@ class Tally:
         self._used[:] = [name in used for name in self._params]
         self._moved[:] = [*map(set(moved).__contains__, self._buffers)]
 
-    def enter_flags(self, is_stale: bool, has_spilled: bool, last_step_s: float | None) -> None:
-        self._head[:] = is_stale, has_spilled, last_step_s is not None, last_step_s or 0.0
+    def enter_flags(
+        self, is_stale: bool, has_spilled: bool, last_step_s: float | None, squares: float = 0.0
+    ) -> None:
+        self._head[:] = is_stale, has_spilled, last_step_s is not None, last_step_s or 0.0, squares
 
     # What the sum says.
 
@@ -55,6 +57,11 @@ class Tally:
         """The mean over the ranks that took the step before this one."""
         timed = self._head[_TIMED]
         return float(self._head[_STEP_SECONDS] / timed) if timed else None
+
+    @property
+    def sum_of_squares(self) -> float:
+        """Of a gradient of which each rank has a part."""
+        return float(self._head[_SQUARES])
 
     @property
     def used(self) -> list[str]:

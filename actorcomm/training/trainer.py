@@ -15,6 +15,7 @@ from actorcomm.training.gradients import hold
 from actorcomm.training.options import Options
 from actorcomm.training.params import ArrayReplica, check_gradients
 from actorcomm.training.script import Script
+from actorcomm.training.sharded.zero import Zero
 from actorcomm.training.sources import Indices, Sampling
 from actorcomm.training.step import BaseStep
 
@@ -50,8 +51,8 @@ class ArrayTrainer(Engine):
     of updates.
 
     The other options are micro_batch, shuffle, seed, codec, clip_norm, precision, loss_scale,
-    reproducible, balance, tune, bucket_bytes, pool_bytes, release_above, checkpoint_dir,
-    checkpoint_every, checkpoint_seconds and checkpoint_keep.
+    reproducible, balance, tune, bucket_bytes, zero_stage, replicas, offload, pool_bytes,
+    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds and checkpoint_keep.
     """
 
     def __init__(
@@ -67,7 +68,14 @@ class ArrayTrainer(Engine):
     ) -> None:
         check_comm(comm)
         checked = Options.of(options | {"global_batch": global_batch})
-        super().__init__(comm, ArrayReplica(params, optimizer, scheduler), checked, extra)
+        if checked.zero_stage == 3:
+            raise InvalidArgument(
+                "an ArrayTrainer's parameters are your own arrays, which it cannot shard; "
+                "use zero_stage=2, or the torch Trainer"
+            )
+        replica = ArrayReplica(params, optimizer, scheduler)
+        scheme = Zero(comm, replica, replica.learner, checked) if checked.zero_stage else None
+        super().__init__(comm, replica, checked, extra, scheme)
 
     def steps(
         self,

@@ -125,6 +125,8 @@ _TUNING = ac.Tuning(
     codecs=("topk:fraction=1", None),
     trial_steps=1,
 )
+_STEPWISE = partial(lr_scheduler.MultiStepLR, milestones=[3, 3, 9])
+_SHARDED = {"bucket_bytes": 300, "clip_norm": 0.5, "loss_scale": ac.LossScale(interval=3)}
 _OPTIONS = {
     "plain": {},
     "accumulation": {"micro_batch": 5},
@@ -147,7 +149,17 @@ CASES = {
     "SGD, reproducible": Case(SGD, {"reproducible": True, "bucket_bytes": 300}, by_tokens=True),
     # Adam magnifies the rounding of a gradient that is nearly 0.
     "Adam, reproducible": Case(ADAM, {"reproducible": True}, rtol=1e-7),
-    "groups": Case(in_groups, scheduler=partial(lr_scheduler.MultiStepLR, milestones=[3, 3, 9])),
+    "ZeRO 1": Case(SGD, {"zero_stage": 1, "bucket_bytes": 300, "micro_batch": 2, "balance": True}),
+    "ZeRO 1, groups": Case(in_groups, {"zero_stage": 1}, scheduler=_STEPWISE),
+    "ZeRO 2": Case(ADAM, _SHARDED | {"zero_stage": 2, "micro_batch": 5}, by_tokens=True),
+    "ZeRO 2, reentrant": Case(
+        SGD, {"zero_stage": 2, "bucket_bytes": 1}, partial(Net, reenters=True)
+    ),
+    "ZeRO 3": Case(SGD, _SHARDED | {"zero_stage": 3, "micro_batch": 5}, by_tokens=True),
+    "ZeRO 3, ours": Case(
+        ADAM, {"zero_stage": 3, "recompute": True}, ours=partial(ac.optim.AdamW, 0.02)
+    ),
+    "groups": Case(in_groups, scheduler=_STEPWISE),
     "one cycle": Case(
         ADAM, scheduler=partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=9999)
     ),

@@ -403,3 +403,21 @@ def test_a_failed_export_raises_on_all_and_keeps_the_earlier_file(tmp_path, monk
     monkeypatch.setattr(storage.files, "write_tensors", lambda at, *_: disk_is_full(0, at))
     simulate(job, 2)
     assert (os.listdir(tmp_path), file.read_text()) == ([file.name], "earlier")
+
+
+def test_a_replacement_joins_two_trainers_that_save_and_one_that_is_made_later(tmp_path):
+    def job(comm):
+        made = [make_trainer(comm, tmp_path / name, checkpoint_every=1) for name in "ab"]
+        loops = [trainer.steps(problem.N_SAMPLES, max_steps=6) for trainer, _ in made]
+        for steps in zip(*loops, strict=True):
+            if (steps[0].index, comm.rank, comm.joined_late) == (1, 0, False):
+                inject(Kill(0))
+            for (_, params), step in zip(made, steps, strict=True):
+                for indices in step:
+                    step.add(*problem.gradients_and_loss(params, indices))
+            sleep(0.1)
+        return [*(flat(params) for _, params in made), train(comm, tmp_path / "c", 6)[1]]
+
+    results = simulate(job, 2).values
+    np.testing.assert_allclose([results[0], results[1]], [[unbroken(6)] * 3] * 2, rtol=1e-9)
+    assert [saved_steps(tmp_path / name)[-1] for name in "abc"] == [6] * 3

@@ -1,6 +1,7 @@
 """The parts of a trainer's checkpoint: what goes into them, and how they are read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from actorcomm import storage
@@ -16,17 +17,30 @@ VERSION = 1  # of these parts and of the trainer's state, where the files have o
 STATE_PART = "state"
 
 
+class Incomplete(Exception):
+    """The members do not hold a whole state, as they stand. It is raised on all of them."""
+
+
+class Shards(NamedTuple):
+    own: Any  # a copy, on the host
+    holders: tuple[int, ...]  # whose shards make up the whole
+
+
 class Saved(NamedTuple):
     """All that a trainer needs to go on."""
 
     state: Any  # the same on all ranks
     residuals: list[Residual]  # this rank's own, whose arrays never change
+    shards: Shards | None = None  # to be saved
+    is_sharded: bool = False  # if it has been read
+    readers: Sequence[Callable[[], Any]] = ()  # of the shards that fall to this rank
 
 
-def common_parts(state: object, members: Sequence[int], owners: Sequence[int]) -> dict[str, Flat]:
+def common_parts(saved: Saved, members: Sequence[int], owners: Sequence[int]) -> dict[str, Flat]:
     """With copies of the state's arrays, on the host. The `owners` have parts of their own."""
-    outline, live = storage.flatten(state, "the trainer's state", adopt)
+    outline, live = storage.flatten(saved.state, "the trainer's state", adopt)
     head = {"version": VERSION, "members": list(members), "owners": list(owners)}
+    head["is_sharded"] = saved.shards is not None
     return {
         TRAINERS_PART: storage.flatten(head, "the trainer"),
         STATE_PART: Flat(outline, {name: _copy_to_host(array) for name, array in live.items()}),
@@ -35,6 +49,8 @@ def common_parts(state: object, members: Sequence[int], owners: Sequence[int]) -
 
 def own_part(saved: Saved) -> Flat | None:
     """What only this rank has, if anything. Nothing is copied."""
+    if saved.shards is not None:
+        return storage.flatten({"shards": saved.shards.own}, "a shard", adopt)
     own = {"residuals": [each._asdict() for each in saved.residuals]}
     return storage.flatten(own, "a residual", adopt) if saved.residuals else None
 
@@ -53,12 +69,21 @@ class Contents(NamedTuple):
     step: int
     state: Any
     residuals: dict[int, list[Residual]]  # by heir
+    readers: Sequence[Callable[[], Any]] | None = None  # of their shards, which are not read yet
 
 
 def read(checkpoint: Checkpoint, members: Sequence[int], heirs: Sequence[int]) -> Contents:
     """For a job of these `members`, of whom the `heirs` get their residuals from this reader."""
     head = _read_head(checkpoint)
     before, owners = head["members"], set(head["owners"])
+    step, state = checkpoint.manifest.step, checkpoint.read(STATE_PART, revive)
+    if head.get("is_sharded"):
+        parts = [part_of(rank) for heir in heirs for rank in bequeathers(before, members, heir)]
+        for part in parts:
+            checkpoint.check(part)
+        return Contents(
+            step, state, {}, [partial(_read_shards, checkpoint, each) for each in parts]
+        )
 
     def inheritance(heir: int) -> list[Residual]:
         ranks = [rank for rank in bequeathers(before, members, heir) if rank in owners]
@@ -66,7 +91,11 @@ def read(checkpoint: Checkpoint, members: Sequence[int], heirs: Sequence[int]) -
         return merge(map(as_residual, saved), len(members) / len(before))
 
     residuals = {heir: inheritance(heir) for heir in heirs}
-    return Contents(checkpoint.manifest.step, checkpoint.read(STATE_PART, revive), residuals)
+    return Contents(step, state, residuals)
+
+
+def _read_shards(checkpoint: Checkpoint, part: str) -> Any:
+    return checkpoint.read(part, revive)["shards"]
 
 
 def _read_head(checkpoint: Checkpoint) -> Any:

@@ -14,7 +14,7 @@ from actorcomm.rank.saving import list_problems
 from actorcomm.storage import Flat
 from actorcomm.training.checkpoints import contents, ledger, meetings
 from actorcomm.training.checkpoints.clerk import Clerk, Order
-from actorcomm.training.checkpoints.contents import Saved
+from actorcomm.training.checkpoints.contents import Incomplete, Saved
 from actorcomm.training.checkpoints.ledger import Action, Failure, Ledger, Report
 from actorcomm.training.checkpoints.meetings import Meeting
 from actorcomm.training.checkpoints.resuming import resuming
@@ -35,7 +35,10 @@ class Keeper:
         every_steps: int | None,
         every_seconds: float | None,
         keep: int | None,
+        saves_early: bool = False,
     ) -> None:
+        """If it `saves_early`, there is something to fall back to after the first step."""
+        self._saves_early = saves_early
         self._comm, self._folder, self._now = comm, folder, this_thread.platform.now
         self._every_steps, self._every_seconds = every_steps, every_seconds or math.inf
         self._due_at = self._now() + self._every_seconds
@@ -53,6 +56,8 @@ class Keeper:
         saved, self._ledger, self._clerk.desk = yield from outcome(
             resuming(comm._engine, self._folder)
         )
+        if saved is None and self._saves_early:
+            self._ledger = self._ledger._replace(is_owed=True)
         self._is_new, self._due_at = False, self._now() + self._every_seconds
         return saved
 
@@ -60,7 +65,7 @@ class Keeper:
         """Save if it is time, after `step` steps. Returns whether this rank may drain now.
 
         It waits for the disk only if no step follows: at the last one, when all members drain,
-        and when the job is short of ranks.
+        and when the job is short of ranks. With shards, it may raise `Incomplete`.
         """
         self._check_claim()
         waits, failure = False, None
@@ -129,6 +134,8 @@ class Keeper:
         view, members, owners, copies, arrived = yield from outcome(
             meetings.dispatch(self._comm._channel, self._clerk.desk.disk, own, before.avoided)
         )
+        if saved.shards is not None and saved.shards.holders != members:
+            raise Incomplete
         name = storage.name_of(before.number + 1, view, step, meeting.token)
         writers = [copy.writers for copy in copies]
         self._ledger = ledger.begin(before, meeting.reports, step, name, writers)
@@ -137,7 +144,7 @@ class Keeper:
             owned = arrived | ({} if own is None else {me: own})
             parts = {contents.part_of(rank): part for rank, part in owned.items()}
             if any(copy.scribe == me for copy in copies):
-                parts |= contents.common_parts(saved.state, members, owners)
+                parts |= contents.common_parts(saved, members, owners)
             return parts
 
         if any(me in each for each in writers):

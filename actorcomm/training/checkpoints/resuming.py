@@ -56,7 +56,7 @@ def _resume(engine: Engine, folder: Path, party: Party) -> Steps:
     for name, readers in _copies(party.ranks, [names for names, _, _ in news], desks):
         reader_of = layout.share_out(party.ranks, readers)
         found, verdicts = yield from _read(engine, folder / name, party, reader_of)
-        damages, problems, steps = map(list, zip(*verdicts, strict=True))
+        damages, problems, steps, are_sharded = map(list, zip(*verdicts, strict=True))
         if any(problems):
             return _refusal(folder, list_problems(party.ranks, problems))
         if any(damages):
@@ -65,6 +65,8 @@ def _resume(engine: Engine, folder: Path, party: Party) -> Steps:
         saved = yield from _spread(party, reader_of, found)
         if isinstance(saved, Raised):
             return saved
+        readers_here = (found and found.readers) or ()
+        saved = saved._replace(is_sharded=any(are_sharded), readers=readers_here)
         is_second = any(name == each for each, _ in skipped)
         warn_of_damage(party, skipped, f"another copy of {name}" if is_second else name)
         step, damaged = max(steps), tuple(name for name, _ in skipped)
@@ -98,13 +100,13 @@ def _copies(
 
 
 def _read(engine: Engine, path: Path, party: Party, reader_of: dict[int, int]) -> Steps:
-    """Returns what this member has read, and each one's damage, other problem and step."""
+    """Returns what this member has read, and each one's damage, other problem, step and kind."""
     me = party.ranks[party.place]
     heirs = [heir for heir, reader in reader_of.items() if reader == me]
     read = partial(try_reading, path, partial(contents.read, members=party.ranks, heirs=heirs))
     result, _ = yield from attempt(engine, read if heirs else None)
     found, (damage, problem, _) = result or (None, ("", "", ""))
-    verdict = damage, problem, found.step if found else 0
+    verdict = damage, problem, found.step if found else 0, bool(found and found.readers is not None)
     return found, (yield from offers.tell(SIGNATURE, verdict, party))
 
 
@@ -120,7 +122,7 @@ def _spread(party: Party, reader_of: dict[int, int], found: Contents | None) -> 
     own: list[Any] = residuals.get(me, [])
     for heir_of in layout.in_rounds([reader_of]):
         giver_of = {heir: reader for reader, heir in heir_of.items()}
-        give = partial(residuals.pop, heir_of.get(me, me))
+        give = partial(residuals.pop, heir_of.get(me, me), [])
         if isinstance(taken := (yield from hand_over(SIGNATURE, party, giver_of, give)), Raised):
             return taken
         own = taken[0] if taken else own

@@ -70,7 +70,7 @@ class CommonModel:
         self.weights.clear()
         self.take_in(dict.fromkeys(state["names"]))
         self._buffers = CommonBuffers(state["buffers"])
-        outer = state["outer"] | {"params": self._replica.params}
+        outer = state["outer"] | {"params": {}}
         yield from outcome(self._stepper.ask(Import(self._model, outer)))
         self.give_out()
 

@@ -92,7 +92,7 @@ class Sites(Engine, ABC):
         self._door = (
             f"a round of trainer {self._stepper.model} ({plan}, seed={checked.seed}, "
             f"outer={type(self.outer_optimizer).__name__}, codec={checked.codec}{saves}, "
-            f"{self._replica.describe()})"
+            f"{self._describe_model()})"
         )
 
     @abstractmethod
