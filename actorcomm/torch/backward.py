@@ -62,6 +62,10 @@ class Collector:
 
 def _add(share: Share, name: str, gradient: Any, is_final: bool) -> None:
     """On torch's own stream, so that torch may reuse the gradient's memory at once."""
+    if gradient.is_cpu:
+        share.sink.recycle(name, values := view_of(gradient, name))
+        share.add(name, values, is_final)
+        return
     with on_torchs_stream(gradient.device):
         share.add(name, view_of(gradient, name), is_final)
 

@@ -36,15 +36,15 @@ def as_real(tensor: Any) -> Any:
 
 
 def view_of(tensor: Any, name: str) -> Array:
+    if tensor.dtype is torch.float32 and tensor.is_cpu:  # This runs for every gradient.
+        array: Array = tensor.numpy(force=True)
+        return array
     return as_array(as_real(tensor.detach()), name)
 
 
 @contextlib.contextmanager
 def on_torchs_stream(device: Any) -> Iterator[None]:
     """Meanwhile, CuPy queues its work where torch does."""
-    if device.type != "cuda":
-        yield
-        return
     gpu = this_rank.require()
     with gpu.current(), gpu.cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
         yield

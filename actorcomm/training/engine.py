@@ -255,6 +255,8 @@ class Engine:
         saved = yield from stepper.restore(keeper, self._check_layout, self._replay.held)
         if saved is not None:
             self._replay.held, stepper.cursor = saved.state, Cursor(*saved.state["cursor"])
+        if state is not None or not self._has_state:  # A handover's buffers are of no more use.
+            comm._engine.pool.release_idle(older_than_s=0)
         self._has_state = self._is_synced = True
         self._acquainted = set(standing.members)
 

@@ -54,6 +54,10 @@ class Flight(Sink):
     def is_gone(self, name: str) -> bool:
         return name in self._gone
 
+    def recycle(self, name: str, spare: Array) -> None:
+        if self._is_last and not self.is_stale:
+            self._sums.recycle(name, spare)
+
     def add(self, name: str, values: Array, factor: float, part: float, is_final: bool) -> None:
         self._sums.add(name, values, factor, part)
         if not (is_final and self._is_last):
@@ -103,7 +107,7 @@ class Flight(Sink):
     def commit_residuals(self, used: set[str], overflowed: bool) -> None:
         """After an overflow, only those change that a codec has tamed because of it."""
         for bucket, slots in zip(self._buckets, self._slots, strict=False):
-            if not (overflowed and is_finite(self._sums.total[bucket.stretch])):
+            if not (overflowed and is_finite(self._sums.total_of(bucket))):
                 self._feedback.commit(slot for slot in slots if slot.name in used)
 
     def _launch(self) -> None:
@@ -112,7 +116,7 @@ class Flight(Sink):
         self._gone.update(bucket.names)
         sums.seal(bucket.names)
         if self._codec is None:
-            own, total = sums.own[bucket.stretch], sums.total[bucket.stretch]
+            own, total = sums.own[bucket.stretch], sums.total_of(bucket)
             self._track(reductions.all_reduce(comm._channel, own, "sum", total, strict=True))
             return
         self._slots.append(slots := [*map(self._feedback.lend, bucket.names)])

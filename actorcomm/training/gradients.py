@@ -13,6 +13,7 @@ from actorcomm.arrays.dtypes import Array, DType, working_float
 
 FIXED_ONE = 2.0**44
 FIXED_RANGE = 2.0**18  # of a whole sum. int64 has room for twice that.
+LARGE_BYTES = 4 << 20  # A parameter of this size gains nothing from company in its bucket.
 _INT64 = np.dtype(np.int64)
 
 
@@ -48,7 +49,8 @@ class GradientSum:
         self.own = sides.empty((size,), summed, True) if self._gpu else empty_on_host(size, summed)
         self.total = sides.empty((size,), summed, self.on_gpu)
         self._reals = sides.empty((size,), real, self.on_gpu) if is_exact else self.total
-        self.own_by_name, self.total_by_name = self._named(self.own), self._named(self._reals)
+        self.own_by_name, self._totals = self._named(self.own), self._named(self._reals)
+        self.total_by_name = dict(self._totals)
         self.used: set[str] = set()
         self._spilled = sides.zeros((1,), _INT64, self.on_gpu)
         self._written: Any = None  # an event
@@ -56,14 +58,15 @@ class GradientSum:
         self.seal(())  # The buffers may be in memory that this stream has not finished with.
 
     def buckets(self, most_bytes: int) -> list[Bucket]:
-        """A parameter that is larger has one to itself."""
         if self._buckets[0] != most_bytes:
             groups: list[list[str]] = []
-            start = 0
+            room = -1
             for name, stretch in self._stretches.items():
-                if not groups or (stretch.stop - start) * self.own.itemsize > most_bytes:
+                nbytes = (stretch.stop - stretch.start) * self.own.itemsize
+                nbytes = most_bytes + 1 if nbytes >= LARGE_BYTES else nbytes
+                if (room := room - nbytes) < 0:
                     groups.append([])
-                    start = stretch.start
+                    room = most_bytes - nbytes
                 groups[-1].append(name)
             at = self._stretches
             cut = [Bucket(tuple(g), slice(at[g[0]].start, at[g[-1]].stop)) for g in groups]
@@ -72,6 +75,7 @@ class GradientSum:
 
     def reset(self) -> None:
         self.used = set()
+        self.total_by_name = dict(self._totals)
         if self.is_exact:
             with self._writing():
                 self._spilled.fill(0)
@@ -86,6 +90,17 @@ class GradientSum:
                 sums.add_fixed(own, values, factor * FIXED_ONE, is_first, limit, self._spilled)
             else:
                 sums.add_scaled(own, values, factor, is_first)
+
+    def recycle(self, name: str, spare: Array) -> None:
+        """Have a large parameter's total go there. Its part of `total` then takes up no memory."""
+        is_plain = not (self.on_gpu or self.is_exact) and sides.is_dense(spare, self.total.dtype)
+        if is_plain and spare.nbytes >= LARGE_BYTES:
+            self.total_by_name[name] = spare
+
+    def total_of(self, bucket: Bucket) -> Array:
+        if len(bucket.names) == 1 and not self.is_exact:
+            return self.total_by_name[bucket.names[0]].reshape(-1)
+        return self.total[bucket.stretch]
 
     def seal(self, names: Iterable[str]) -> None:
         """Make these fit to be reduced, even if nothing was added."""

@@ -22,6 +22,9 @@ class Sink(ABC):
     def begin(self, weight: float, whole_weight: float | None) -> None:
         """A micro-batch's gradients follow. With the rank's last, its whole weight is known."""
 
+    def recycle(self, name: str, spare: Array) -> None:  # noqa: B027
+        """The gradient that is added next is of no more use to anyone."""
+
     @abstractmethod
     def add(self, name: str, values: Array, factor: float, part: float, is_final: bool) -> None:
         """`part` is that of the step's samples. If it `is_final`, the micro-batch has no more."""

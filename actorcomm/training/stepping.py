@@ -159,6 +159,7 @@ class Stepper:
             yield from self._take(share, step)
             self.pacer.last_step_s = this_thread.platform.now() - began
             self.unfinished = None
+            vars(share).pop("sink", None)  # The step may live on, but not its gradients.
         except (Exception, KeyboardInterrupt) as error:
             self.failure = describe_reason(error)
             raise

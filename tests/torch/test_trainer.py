@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -370,3 +371,23 @@ def test_code_between_two_calls_has_its_effect_once(event, tmp_path):
         simulate(lambda comm: job(comm, 2, **options), 1)
     result = simulate(lambda comm: job(comm, **options), 2).values[1]
     torch.testing.assert_close(result, simulate(job, 1).values[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"codec": "topk:fraction=1"}])
+def test_a_large_gradients_memory_takes_its_total_and_a_loss_spoils_neither(options, monkeypatch):
+    def train(comm):
+        model = stack()
+        for step in (trainer := make(comm, model, micro_batch=2, **options)).steps(X):
+            if (step.index, comm.rank) == (1, 1):
+                inject(Kill(1, during=4))
+            take(model, step)
+        sums = trainer._stepper.sums
+        assert [np.shares_memory(each, sums.total) for each in sums.total_by_name.values()] == [
+            *(True, False) * 2
+        ]
+        return model.state_dict()
+
+    monkeypatch.setattr("actorcomm.training.gradients.LARGE_BYTES", 100)
+    torch.testing.assert_close(
+        simulate(train, 3, restarts=0).values[0], simulate(train, 1).values[0]
+    )
