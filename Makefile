@@ -46,6 +46,7 @@ bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench actors
 	$(BIN)/actorcomm bench codecs
 	$(BIN)/actorcomm bench train
+	$(BIN)/actorcomm bench train --parts zero1,zero3,memory,bubble
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev

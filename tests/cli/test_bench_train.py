@@ -1,13 +1,34 @@
-"""The benchmark of training, at a length that shows only that it works."""
+"""The benchmark of training, at a length that shows only that it works.
 
+Importing torch takes seconds, so of the parts that need it only one runs in processes of its own.
+"""
+
+import contextlib
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from actorcomm import ActorcommError, InvalidArgument
-from actorcomm.cli.bench.train import command, contest, disturbances, memory, report, sleeper
+from actorcomm.cli.bench.train import (
+    bubble,
+    bubble_rank,
+    command,
+    contest,
+    contest_rank,
+    disturbances,
+    footprint,
+    footprint_rank,
+    memory,
+    report,
+    sleeper,
+    workloads,
+)
+from actorcomm.testing import simulate
+from actorcomm.torch.parallel import Mesh
 
 
 def figures_of(jobs, *options):
@@ -16,16 +37,85 @@ def figures_of(jobs, *options):
     return json.loads(job.output)
 
 
-def test_the_trainer_and_ddp_end_at_the_same_weights(jobs, capsys):
-    figures = figures_of(jobs, "--parts", "mlp", "--rounds", 2, "--steps", 1)["mlp"]
-    rates, sizes = figures["steps_per_second"], figures["memory"]
-    assert figures["speed"] == pytest.approx(rates["actorcomm"] / rates["DDP"])
+def test_stage_3_and_fsdp2_end_at_the_same_weights(jobs, capsys):
+    figures = figures_of(jobs, "--parts", "zero3", "--rounds", 1, "--steps", 1)["zero3"]
+    rates = figures["steps_per_second"]
+    assert figures["speed"] == pytest.approx(rates["actorcomm"] / rates["FSDP2"])
     assert figures["weight_difference"] < 1e-4
-    assert sizes["gradient_bytes"] == 4 * (785 * 2048 + 2049 * 2048 + 2049 * 10)
-    # Weights, gradients and momentum
-    assert min(sizes["peak_bytes_per_rank"].values()) > 3 * sizes["gradient_bytes"]
     report.print_contest(figures)
-    assert "target 1.20x" in capsys.readouterr().out
+    assert "target 1.00x" in capsys.readouterr().out
+
+
+def answer_here(monkeypatch, part, answers):
+    """`answers(*settings, **order)` takes the place of a part's processes."""
+
+    def start_ranks(name, ranks, module, *settings):
+        crew = SimpleNamespace(name=name, accept=lambda: None)
+        crew.ask_all = lambda **order: answers(*settings, **order)
+        return contextlib.nullcontext(crew)
+
+    monkeypatch.setattr(part, "start_ranks", start_ranks)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # from importing its ZeRO
+@pytest.mark.parametrize("part", ["mlp", "zero1"])
+def test_each_other_rival_agrees_with_a_trainer_on_one_rank(part, monkeypatch, tmp_path, capsys):
+    def make_workload(name):
+        torch.manual_seed(0)
+        return workloads.on_noise(workloads.GPT(4, 8, 2), 2)
+
+    def answers(library, part, optimizer, threads, steps=None):
+        if steps:
+            return [contest_rank.take_turn(sides[library], steps)]
+        state = sides[library].whole_state()
+        return [contest_rank.save_weights(part, state, f"{tmp_path}/{library}.npy")]
+
+    answer_here(monkeypatch, contest, answers)
+    monkeypatch.setattr(contest_rank, "make_workload", make_workload)
+    for module in (contest, contest_rank):
+        monkeypatch.setattr(module, "RANKS", 1)
+    _, optimizer, target, rival, stage = contest.CONTESTS[part]
+    with contest_rank.with_trainer(make_workload(part), optimizer, stage) as ours:
+        monkeypatch.setenv("ACTORCOMM_RANK", "0")
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        store = f"{tmp_path}/store"
+        with contest_rank.with_rival(make_workload(part), optimizer, stage, store) as theirs:
+            sides = {contest.OURS: ours, rival: theirs}
+            command.train(part, rounds=2, steps=1)
+    printed = capsys.readouterr().out
+    assert f"beside {rival} on Gloo" in printed
+    assert f"target {target:.2f}x" in printed
+    assert ("a rank's peak memory" in printed) == (not stage)
+
+
+def test_memory_is_measured_at_each_stage_beside_its_formula(monkeypatch, capsys):
+    answer_here(monkeypatch, footprint, lambda *settings: [footprint_rank.measure(*settings)])
+    monkeypatch.setattr(footprint, "WIDTH", 8)
+    monkeypatch.setattr(footprint, "LAYERS", 1)
+    figures = footprint.run_footprint()
+    formulas = [job["formula_bytes"] / figures["parameters"] for job in figures["jobs"]]
+    assert formulas == [16, 10, 12, 7, 10, 4, 8]
+    assert figures["loss_difference"] < 1e-4
+    report.print_footprint(figures)
+    assert capsys.readouterr().out.count("± 20%") == 6
+    with pytest.raises(ActorcommError, match="different losses"):
+        footprint.compare_losses([[5.0, 4.0], [5.0, 4.01]])
+
+
+def test_both_schedules_give_the_right_gradients_and_a_bubble(monkeypatch, capsys):
+    def answers(chunk_s, schedule):
+        def stage(comm):
+            return bubble_rank.take_step(comm, Mesh(comm, pipeline=4), schedule, chunk_s)
+
+        return [*simulate(stage, 4).values.values()]
+
+    answer_here(monkeypatch, bubble, answers)
+    command.train("bubble", steps=1, sleep=0.001)
+    assert capsys.readouterr().out.count("target 27.3% ± 5 points") == 2
+    stages = [{"began": 0, "ended": 11}, {"began": 1, "ended": 10}]
+    assert bubble.idle_share(stages, chunk_s=1) == pytest.approx(3 / 11)
+    with pytest.raises(ActorcommError, match="gradients are off"):
+        bubble.check_gradients([{"error": 0.0}, {"error": np.nan}])
 
 
 def test_a_kill_and_a_slow_rank_cost_no_sample(jobs, capsys):

@@ -1,1 +1,1 @@
-"""`actorcomm bench train`: the trainer beside DDP, under kills, and with a slow rank."""
+"""`actorcomm bench train`: the trainer beside torch's own, disturbed, and sharded."""

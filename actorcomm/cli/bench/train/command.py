@@ -8,20 +8,27 @@ from typing import Annotated
 import typer
 
 from actorcomm.cli.bench import options
-from actorcomm.cli.bench.train import report
-from actorcomm.cli.bench.train.contest import MODELS, run_contest
+from actorcomm.cli.bench.train import memory, report
+from actorcomm.cli.bench.train.bubble import run_bubble
+from actorcomm.cli.bench.train.contest import run_contest
 from actorcomm.cli.bench.train.disturbances import run_with_a_slow_rank, run_with_kills
+from actorcomm.cli.bench.train.footprint import run_footprint
 from actorcomm.errors import InvalidArgument, install_command, require_choice
 
-PARTS = (*MODELS, "kills", "balance")
-OPTIMIZERS = ("sgd", "adamw")
+DEFAULT_PARTS = ("mlp", "gpt", "kills", "balance")
+PARTS = (*DEFAULT_PARTS, "zero1", "zero3", "memory", "bubble")
+WITHOUT_TORCH = ("kills", "balance")
+OPTIMIZERS = ("sgd", "adam", "adamw")
 
 Parts = Annotated[
-    str | None, typer.Option(help=f"Of {', '.join(PARTS)}, separated by commas.  [default: all]")
+    str | None,
+    typer.Option(help=f"Of {', '.join(PARTS)}, separated by commas.  [default: the first four]"),
 ]
 Optimizer = Annotated[
     str | None,
-    typer.Option(help="sgd or adamw, for both sides.  [default: sgd for mlp, adamw for gpt]"),
+    typer.Option(
+        help="sgd, adam or adamw, for both sides.  [default: sgd for mlp, adamw for gpt, else adam]"
+    ),
 ]
 Period = Annotated[
     float,
@@ -30,13 +37,16 @@ Period = Annotated[
     ),
 ]
 Sleep = Annotated[
-    float, typer.Option(min=0.001, max=10, help="Seconds of simulated compute in an even step.")
+    float,
+    typer.Option(
+        min=0.001, max=10, help="Seconds of simulated compute in an even step, or a stage's chunk."
+    ),
 ]
 
 
 def train(
     parts: Parts = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns of each side, beside DDP.")] = 15,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns of each side of a contest.")] = 15,
     steps: Annotated[int, typer.Option(min=1, max=1000, help="Timed steps in a turn.")] = 10,
     optimizer: Optimizer = None,
     threads: Annotated[int, typer.Option(min=1, help="torch's, in each rank of both sides.")] = 1,
@@ -45,7 +55,7 @@ def train(
     sleep: Sleep = 0.1,
     as_json: options.Json = False,
 ) -> None:
-    """The trainer's speed and memory beside DDP's, and what kills and a slow rank cost it."""
+    """The trainer beside torch's own, what kills and a slow rank cost it, and sharding."""
     if optimizer is not None:
         require_choice("--optimizer", optimizer, OPTIMIZERS)
     figures = {}
@@ -54,6 +64,10 @@ def train(
             figures[part], show = run_with_kills(sleep, kills, period), report.print_kills
         elif part == "balance":
             figures[part], show = run_with_a_slow_rank(sleep, period), report.print_balance
+        elif part == "memory":
+            figures[part], show = run_footprint(), report.print_footprint
+        elif part == "bubble":
+            figures[part], show = run_bubble(sleep, steps), report.print_bubble
         else:
             figures[part] = run_contest(part, optimizer, threads, rounds, steps)
             show = report.print_contest
@@ -64,13 +78,16 @@ def train(
 
 
 def _choose_parts(named: str | None) -> list[str]:
-    parts = PARTS if named is None else [word.strip() for word in named.lower().split(",")]
+    parts = DEFAULT_PARTS if named is None else [word.strip() for word in named.lower().split(",")]
     for part in parts:
         require_choice("each part", part, PARTS)
-    if find_spec("torch") is None and MODELS.keys() & parts:
-        missing = f"{' and '.join(MODELS)} need PyTorch. Run {install_command('torch')}."
+    if "memory" in parts and not memory.IS_MEASURABLE:
+        raise InvalidArgument("the part memory needs Linux's accounts; leave it out of --parts")
+    with_torch = [part for part in parts if part not in WITHOUT_TORCH]
+    if with_torch and find_spec("torch") is None:
+        missing = f"PyTorch is needed for {', '.join(with_torch)}. Run {install_command('torch')}."
         if named is not None:
             raise InvalidArgument(missing)
         print(missing, file=sys.stderr)
-        parts = [part for part in parts if part not in MODELS]
+        parts = [part for part in parts if part in WITHOUT_TORCH]
     return list(dict.fromkeys(parts))

@@ -1,11 +1,11 @@
-"""One rank of either side of the contest: our Trainer, or DDP on Gloo."""
+"""One rank of either side of the contest: our Trainer, or its rival on Gloo."""
 
 import contextlib
 import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from actorcomm.cli.bench.crew import Line
 from actorcomm.cli.bench.train import memory
-from actorcomm.cli.bench.train.contest import OURS, RANKS
-from actorcomm.cli.bench.train.workloads import Workload, make_optimizer, make_workload, mean_loss
+from actorcomm.cli.bench.train.contest import CONTESTS, OURS, RANKS
+from actorcomm.cli.bench.train.workloads import OPTIMIZERS, Workload, make_workload, mean_loss
 from actorcomm.rank.connect import connect
 from actorcomm.torch import Trainer
 
@@ -23,28 +23,37 @@ from actorcomm.torch import Trainer
 class Side(NamedTuple):
     take_step: Callable[[], None]
     barrier: Callable[[], object]
+    whole_state: Callable[[], Mapping[str, Any]]
 
 
 @contextlib.contextmanager
-def with_trainer(work: Workload, optimizer: Any) -> Iterator[Side]:
+def with_trainer(work: Workload, optimizer_name: str, zero_stage: int) -> Iterator[Side]:
+    optimizer = OPTIMIZERS[optimizer_name](work.model.parameters())
     with connect() as comm:
-        batch = RANKS * work.samples_per_rank
-        trainer = Trainer(comm, work.model, optimizer, global_batch=batch, shuffle=False)
+        trainer = Trainer(
+            comm,
+            work.model,
+            optimizer,
+            global_batch=RANKS * work.samples_per_rank,
+            shuffle=False,
+            zero_stage=zero_stage,
+            replicas=1,
+        )
         steps = iter(trainer.steps(work.dataset, max_steps=sys.maxsize))
 
         def take_step() -> None:
             for inputs, labels in (step := next(steps)):
                 step.backward(mean_loss(work.model(inputs), labels))
 
-        yield Side(take_step, lambda: comm.barrier().wait())
+        yield Side(take_step, lambda: comm.barrier().wait(), trainer.model_state)
 
 
 @contextlib.contextmanager
-def with_ddp(work: Workload, optimizer: Any, store: str) -> Iterator[Side]:
+def with_rival(work: Workload, optimizer_name: str, zero_stage: int, store: str) -> Iterator[Side]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     rank = int(os.environ["ACTORCOMM_RANK"])
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
-    model = torch.nn.parallel.DistributedDataParallel(work.model)
+    model, optimizer = _distribute(work.model, OPTIMIZERS[optimizer_name], zero_stage)
     shares = torch.arange(len(work.dataset)).view(-1, RANKS, work.samples_per_rank)
     own = itertools.cycle(shares[:, rank])
 
@@ -54,8 +63,32 @@ def with_ddp(work: Workload, optimizer: Any, store: str) -> Iterator[Side]:
         mean_loss(model(inputs), labels).backward()
         optimizer.step()
 
-    yield Side(take_step, dist.barrier)
+    def whole_state() -> dict[str, Any]:
+        state = work.model.state_dict()
+        return {key: each.full_tensor() if zero_stage == 3 else each for key, each in state.items()}
+
+    yield Side(take_step, dist.barrier, whole_state)
     dist.destroy_process_group()
+
+
+def _distribute(model: Any, make_optimizer: Any, zero_stage: int) -> tuple[Any, Any]:
+    """Each rival is imported only where it runs, or it would count in the others' memory."""
+    if zero_stage == 3:
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.init_device_mesh("cpu", (RANKS,))
+        for layer in (*model.blocks, model):
+            fully_shard(layer, mesh=mesh)
+        return model, make_optimizer(model.parameters())
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    if zero_stage == 1:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        kind, settings = make_optimizer.func, make_optimizer.keywords
+        return model, ZeroRedundancyOptimizer(
+            model.parameters(), kind, parameters_as_bucket_view=True, **settings
+        )
+    return model, make_optimizer(model.parameters())
 
 
 def take_turn(side: Side, steps: int) -> dict[str, Any]:
@@ -71,30 +104,31 @@ def take_turn(side: Side, steps: int) -> dict[str, Any]:
     return {"seconds": seconds, "bytes": memory.peak_bytes() if memory.IS_MEASURABLE else None}
 
 
-def save_weights(name: str, model: Any, path: str) -> dict[str, Any]:
+def save_weights(name: str, state: Mapping[str, Any], path: str) -> dict[str, Any]:
+    untrained = dict(make_workload(name).model.named_parameters())
     weights, first = (
-        torch.nn.utils.parameters_to_vector(each.parameters()).detach().numpy()
-        for each in (model, make_workload(name).model)
+        torch.cat([each[key].detach().flatten() for key in untrained]).numpy()
+        for each in (state, untrained)
     )
     np.save(path, weights)
     return {"path": path, "moved": float(np.linalg.norm(weights - first)), "node": os.getppid()}
 
 
-def main(library: str, name: str, optimizer_name: str, threads: str, address: str) -> None:
+def main(library: str, part: str, optimizer: str, threads: str, address: str) -> None:
     torch.set_num_threads(int(threads))
+    name, zero_stage = CONTESTS[part].model, CONTESTS[part].zero_stage
     work = make_workload(name)
-    optimizer = make_optimizer(optimizer_name, work.model)
     with (
-        with_trainer(work, optimizer)
+        with_trainer(work, optimizer, zero_stage)
         if library == OURS
-        else with_ddp(work, optimizer, f"{address}.gloo")
+        else with_rival(work, optimizer, zero_stage, f"{address}.gloo")
     ) as side:
         line = Line.to_benchmark(address)
         for order in line:
             if "steps" in order:
                 line.send(**take_turn(side, order["steps"]))
             else:
-                line.send(**save_weights(name, work.model, f"{address}.{os.getpid()}.npy"))
+                line.send(**save_weights(name, side.whole_state(), f"{address}.{os.getpid()}.npy"))
         line.close()
 
 

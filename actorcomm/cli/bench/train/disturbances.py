@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from actorcomm.cli.bench.crew import Crew, Line
-from actorcomm.cli.bench.placement import Placement
+from actorcomm.cli.bench.train.ranks import start_ranks
 from actorcomm.cli.bench.train.sleeper import RANKS
 from actorcomm.errors import ActorcommError
 
@@ -118,11 +118,6 @@ class _Job:
 def _running(
     step_s: float, restarts: int = 0, slowdown: float = 1, balance: bool = False
 ) -> Iterator[_Job]:
-    script = [
-        "-m",
-        "actorcomm.cli.bench.train.sleeper_rank",
-        *map(str, (step_s, slowdown, balance)),
-    ]
-    placement = Placement.on_loopback(RANKS, 1, "auto")
-    with placement.commands(script, restarts) as commands, Crew("actorcomm", commands) as crew:
+    settings = step_s, slowdown, balance
+    with start_ranks("actorcomm", RANKS, "sleeper_rank", *settings, restarts=restarts) as crew:
         yield _Job(crew)

@@ -1,5 +1,6 @@
 """The models, data and optimizers, which are the same for both sides."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,11 @@ from torch.utils.data import TensorDataset
 from actorcomm.testing.gpt import GPT, VOCABULARY
 
 SAMPLES = 2048
+OPTIMIZERS = {
+    "sgd": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
+    "adam": partial(torch.optim.Adam, lr=1e-4),
+    "adamw": partial(torch.optim.AdamW, lr=1e-4),
+}
 
 
 class Workload(NamedTuple):
@@ -20,13 +26,9 @@ class Workload(NamedTuple):
 def make_workload(name: str) -> Workload:
     """It is the same in every process. The data is noise, which takes as long as any other."""
     torch.manual_seed(0)
-    return {"mlp": _mlp, "gpt": _gpt}[name]()
-
-
-def make_optimizer(name: str, model: Any) -> Any:
-    if name == "sgd":
-        return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    return torch.optim.AdamW(model.parameters(), lr=1e-4)
+    if name == "mlp":
+        return _mlp()
+    return on_noise(GPT(), 16) if name == "gpt" else on_noise(GPT(width=384, layers=6), 4)
 
 
 def mean_loss(scores: Any, labels: Any) -> Any:
@@ -39,7 +41,6 @@ def _mlp() -> Workload:
     return Workload(nn.Sequential(*hidden, nn.Linear(2048, 10)), dataset, 64)
 
 
-def _gpt() -> Workload:
-    model = GPT()
+def on_noise(model: GPT, samples_per_rank: int) -> Workload:
     tokens = torch.randint(VOCABULARY, (SAMPLES, model.context + 1))
-    return Workload(model, TensorDataset(tokens[:, :-1], tokens[:, 1:]), 16)
+    return Workload(model, TensorDataset(tokens[:, :-1], tokens[:, 1:]), samples_per_rank)
