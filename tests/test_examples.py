@@ -3,6 +3,7 @@
 Most run as a job of one in this process, which saves importing torch for each.
 """
 
+import argparse
 import gzip
 import math
 import re
@@ -13,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
+from actorcomm.testing import simulate
 from tests.jobs import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -79,7 +81,9 @@ def test_fashion_learns_and_goes_on_from_its_checkpoint(example, tmp_path):
     assert figure("test accuracy", output) > 70  # Guessing gets 10.
 
 
-def test_distilgpt2_exports_what_it_has_trained(example, text, tmp_path):
+@pytest.fixture
+def tiny(tmp_path):
+    """A GPT-2 for the words. As in the real one's file, its names lack "transformer."."""
     import tokenizers
     import torch
     import transformers
@@ -90,11 +94,46 @@ def test_distilgpt2_exports_what_it_has_trained(example, text, tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     tokenizer.save_pretrained(tmp_path / "tiny")
     sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 1, "n_head": 2}
+    dropouts = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     torch.manual_seed(0)
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **dropouts)
+    transformers.GPT2Model(config).save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"
 
-    output = example("distilgpt2.py", "--model", "tiny", "--text", text, "--output", "tuned")
+
+def test_zero_starts_from_the_files_weights_and_learns_alike_at_stages_0_and_3(
+    example, tiny, tmp_path
+):
+    import transformers
+
+    # Every sample is the same, so the first loss is known.
+    sample = " ".join((WORDS * 6)[:32])
+    paragraphs = (sample.replace(" ", " " * gap) for gap in range(1, 21))
+    (tmp_path / "same").write_text("\n\n".join(paragraphs))
+    script = ["zero.py", "--model", tiny, "--text", "same", "--steps", 4]
+    whole, sharded = (
+        [*map(float, re.findall(r"loss ([\d.]+)", example(*script, *options)))]
+        for options in (["--stage", 0], ["--stage", 3, "--offload", "shards"])
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny)(sample, return_tensors="pt").input_ids
+    first = transformers.AutoModelForCausalLM.from_pretrained(tiny)(tokens, labels=tokens).loss
+    assert sharded == pytest.approx(whole, abs=0.002)
+    assert sharded[-1] < sharded[0] == pytest.approx(first.item(), abs=0.001)
+
+
+@pytest.mark.parametrize("split", ["pipeline", "tensor", "expert"])
+def test_parallel_learns_a_text_on_two_ranks(example, text, split):
+    script = runpy.run_path(str(EXAMPLES / "parallel.py"))
+    options = argparse.Namespace(split=split, ways=None, text=text, steps=3)
+    for bits in simulate(lambda comm: script["train"](comm, options), 2).values.values():
+        assert bits < 6.5  # It starts at 8.
+
+
+def test_distilgpt2_exports_what_it_has_trained(example, text, tiny):
+    import torch
+    import transformers
+
+    output = example("distilgpt2.py", "--model", tiny, "--text", text, "--output", "tuned")
     assert figure("after:", output) < 0.95 * figure("before:", output)
 
     model = transformers.AutoModelForCausalLM.from_pretrained("tuned")

@@ -53,8 +53,10 @@ class FirstValues:
                 if each.is_meta:
                     owner._buffers[key] = hollow(each, self._device).clone()
                     owners.add(id(owner))
+        # Hugging Face saves some models, such as GPT-2, under the names of the part without a head.
+        prefix = f"{getattr(self._module, 'base_model_prefix', '')}."
         for name, each in self._module.state_dict(keep_vars=True).items():
-            self._aliases.setdefault(id(each), []).append(name)
+            self._aliases.setdefault(id(each), []).extend([name, name.removeprefix(prefix)])
         for number in range(len(self._layers)):
             if any(id(each) in owners for each in self._modules(number)):
                 self._fill(number)
@@ -79,13 +81,15 @@ class FirstValues:
         seed = seed_of("init", self._seed, number) & 0xFFFFFFFF
         with torch.no_grad(), Dice(seed, self._device).rolling():
             if not callable(self._init):
+                self._make_unsaved(number)
                 self._copy_in([*params, *buffers])
             for each in self._modules(number) if callable(self._init) else ():
                 if [*each.parameters(recurse=False), *each.buffers(recurse=False)]:
                     self._init(each)
         for each in [*params, *self._tensors(number, "buffers")]:
             if each.is_floating_point() and each.isnan().any():
-                name = self._aliases.get(id(each), ["a buffer that is not saved"])[0]
+                named = (*self._params.items(), *self._module.named_buffers())
+                name = next(name for name, tensor in named if tensor is each)
                 raise InvalidArgument(
                     f"{name} has got no values. Pass init= a function that fills a module's own "
                     "tensors, or a state dict or safetensors file that has it; or make it off the "
@@ -95,6 +99,12 @@ class FirstValues:
     def _hollow(self, number: int) -> None:
         for each in self._tensors(number, "parameters"):
             each.data = hollow(each, self._device)
+
+    def _make_unsaved(self, number: int) -> None:
+        """No file has such buffers as a rotary embedding's. Hugging Face's models can make them."""
+        for each in self._modules(number):
+            if any(id(buffer) not in self._aliases for buffer in each.buffers(recurse=False)):
+                getattr(self._module, "_init_weights", _reset)(each)
 
     def _copy_in(self, tensors: list[Any]) -> None:
         names, read = _open(self._init)
