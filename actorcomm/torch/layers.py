@@ -89,7 +89,9 @@ class GatheredLayers:
         for each in module.modules():  # A module's own parameters may be tied to another layer's.
             needed = {self._layer_of[self._name_of[id(p)]] for p in each.parameters(recurse=False)}
             if needed := needed | ({own[id(each)]} if id(each) in own else set()):
-                each.forward = partial(self._forward, sorted(needed), each.forward)
+                # The call has the module's hooks, and recomputation only the forward.
+                for name in ("_call_impl", "forward"):
+                    setattr(each, name, partial(self._forward, sorted(needed), getattr(each, name)))
 
     def hollow(self, names: Iterable[str]) -> None:
         for name in names:
@@ -194,8 +196,8 @@ class GatheredLayers:
             for number, flat in flats.items():
                 if (flat.data_ptr(), flat.dtype) == (address, tensor.dtype):
                     return _Note(layer, number, None, tensor.dtype, view)
-        made_by = (tensor if tensor._base is None else tensor._base).grad_fn
-        if type(made_by).__name__ == "ToCopyBackward0":
+        base = tensor if tensor._base is None else tensor._base
+        if type(made_by := base.grad_fn).__name__ == "ToCopyBackward0" and base.is_contiguous():
             source = getattr(made_by.next_functions[0][0], "variable", None)
             if (name := self._name_of.get(id(source))) and self._params[
                 name

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from actorcomm.arrays import values
-from actorcomm.errors import CheckpointError, InvalidArgument, Mismatch, require_count
+from actorcomm.errors import CheckpointError, InvalidArgument, Mismatch, StateLost, require_count
 from actorcomm.optim.learner import copy_beside
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
@@ -188,6 +188,8 @@ class Engine:
                     stepper.cursor, self._is_synced = Cursor(cursor.step, cursor.epoch + 1), False
                     continue
                 if span is None:
+                    if self._keeper is not None and not self._replay.is_alone:
+                        self._keeper.begin_anew()
                     self._replay.finish(end)
                     return
                 step = stepper.begin(kind, source, span)
@@ -254,6 +256,11 @@ class Engine:
                 break
         saved = yield from stepper.restore(keeper, self._check_layout, self._replay.held)
         if saved is not None:
+            if len(saved.state["replay"]["ends"]) < len(self._replay.export()["ends"]):
+                raise StateLost(
+                    "a shard is lost, and the last checkpoint is from an earlier call of steps(), "
+                    "so the script has to run again. Start the job anew, and it resumes."
+                )
             self._replay.held, stepper.cursor = saved.state, Cursor(*saved.state["cursor"])
         if state is not None or not self._has_state:  # A handover's buffers are of no more use.
             comm._engine.pool.release_idle(older_than_s=0)

@@ -10,6 +10,7 @@ import numpy as np
 from actorcomm.arrays import sides, sums
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array, DType, working_float
+from actorcomm.arrays.gpu import Gpu
 
 FIXED_ONE = 2.0**44
 FIXED_RANGE = 2.0**18  # of a whole sum. int64 has room for twice that.
@@ -44,16 +45,17 @@ class GradientSum:
         )
         size, real = edges[-1], working_float(*(weights.dtype for weights in params.values()))
         self.on_gpu = any(map(sides.on_gpu, params.values()))
-        self._gpu = this_rank.require() if self.on_gpu else None
+        self._writing = WriteOrder(self.on_gpu)
         summed = _INT64 if is_exact else real
-        self.own = sides.empty((size,), summed, True) if self._gpu else empty_on_host(size, summed)
+        self.own = (
+            sides.empty((size,), summed, True) if self.on_gpu else empty_on_host(size, summed)
+        )
         self.total = sides.empty((size,), summed, self.on_gpu)
         self._reals = sides.empty((size,), real, self.on_gpu) if is_exact else self.total
         self.own_by_name, self._totals = self._named(self.own), self._named(self._reals)
         self.total_by_name = dict(self._totals)
         self.used: set[str] = set()
         self._spilled = sides.zeros((1,), _INT64, self.on_gpu)
-        self._written: Any = None  # an event
         self._buckets: tuple[int, list[Bucket]] = 0, []
         self.seal(())  # The buffers may be in memory that this stream has not finished with.
 
@@ -125,20 +127,26 @@ class GradientSum:
     def _named(self, flat: Array) -> dict[str, Array]:
         return {n: flat[at].reshape(self.params[n].shape) for n, at in self._stretches.items()}
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._gpu is None else self._in_order()
+
+class WriteOrder:
+    """On the GPU, each write comes after the last and before the workers', on whichever stream."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._gpu = this_rank.require() if on_gpu else None
+        self._written: Any = None  # an event
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._gpu is None else self._in_order(self._gpu)
 
     @contextlib.contextmanager
-    def _in_order(self) -> Iterator[None]:
-        """Each write comes after the last, and before the workers', whichever stream it is on."""
-        assert self._gpu is not None
-        with self._gpu.current():
-            stream = self._gpu.cupy.cuda.get_current_stream()
+    def _in_order(self, gpu: Gpu) -> Iterator[None]:
+        with gpu.current():
+            stream = gpu.cupy.cuda.get_current_stream()
             if self._written is not None:
                 stream.wait_event(self._written)
             yield
-            self._written = self._gpu.mark(stream)
-            self._gpu.stream.wait_event(self._written)
+            self._written = gpu.mark(stream)
+            gpu.stream.wait_event(self._written)
 
 
 def hold(borrowed: Mapping[str, Array]) -> None:

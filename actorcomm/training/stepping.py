@@ -20,7 +20,7 @@ from actorcomm.optim.learner import Learner
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.batches import Dealer, Shares
-from actorcomm.training.checkpoints import Keeper, Saved, Shards
+from actorcomm.training.checkpoints import Keeper, OwnShards, Saved
 from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.flight import Flight
@@ -118,7 +118,7 @@ class Stepper:
         yield from outcome(self.ask(Import(self.model, state["learner"])))
         self._replica.load_rest(state["rest"])
 
-    def shards(self) -> Shards | None:
+    def shards(self) -> OwnShards | None:
         """What a checkpoint needs of this rank in particular."""
         return None
 

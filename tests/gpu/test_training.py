@@ -15,7 +15,7 @@ from tests.training import problem
 BATCH, CLIP_NORM = 16, 2.0
 
 
-def train(comm, rule, codec, steps_together, victims):
+def train(comm, rule, codec, steps_together, victims, more=None):
     """Each victim dies in turn, inside a step, once all ranks have taken two more together."""
     import cupy
 
@@ -28,6 +28,7 @@ def train(comm, rule, codec, steps_together, victims):
     extra = {"together": 0, "history": [], "steps": steps}
     optimizer = getattr(ac.optim, rule)(**problem.RULES[rule])
     options = {"micro_batch": 3, "shuffle": False, "clip_norm": CLIP_NORM, "codec": codec}
+    options |= more or {}
     trainer = ac.ArrayTrainer(comm, params, optimizer, global_batch=BATCH, extra=extra, **options)
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2 * is_gpu)]
     is_doomed = comm.rank in victims and not comm.joined_late
@@ -83,6 +84,12 @@ def test_state_passes_both_ways_between_cpu_and_gpu_ranks_that_are_killed(jobs, 
     seats = [(device, is_late) for *_, device, is_late in results.values()]
     assert seats == [("cuda:0", True), ("cpu", True), ("cuda:1", False)]
     assert_follows_torch(results, "AdamW")
+
+
+@pytest.mark.parametrize("more", [{"zero_stage": 1}, {"zero_stage": 2, "offload": "cpu"}], ids=str)
+def test_shards_pass_between_cpu_and_gpu_ranks_that_are_killed(jobs, gpus, more):
+    options = {"flags": ["--devices", "0,cpu,1"], "environment": gpus(2)}
+    assert_follows_torch(jobs.run(train, 3, "AdamW", None, 4, [0], more, **options), "AdamW")
 
 
 def test_a_mixed_job_with_a_codec_matches_one_on_cpus(jobs, gpus):

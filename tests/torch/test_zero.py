@@ -272,3 +272,67 @@ def test_a_meta_parameter_that_nothing_fills_is_named(comm):
         model = nn.ParameterDict({"bare": torch.zeros(2)})
     with pytest.raises(ac.InvalidArgument, match="bare has got no values"):
         Trainer(comm, model, ac.optim.SGD(), global_batch=1)
+
+
+def test_a_replacement_may_join_while_another_rank_drains(tmp_path):
+    def job(comm):
+        def before(step):
+            if (step.index, comm.rank, comm.joined_late) == (2, 0, False):
+                inject(Kill(0))
+            if step.index == 2 + delay and comm.rank == 1:
+                comm.drain()
+
+        return train(comm, case, 8, before)
+
+    for delay in range(3):
+        case = Case(ADAM, {"zero_stage": 3, "checkpoint_dir": tmp_path / str(delay)})
+        results = simulate(job, 3, time_limit=60).values
+        case.check([results[rank][0] for rank in (0, 2)])
+
+
+def in_two_calls(comm, dies_at=None, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    optimizer = optim.SGD(model.parameters(), 0.1, 0.9)
+    trainer = Trainer(comm, model, optimizer, global_batch=16, **options)
+    for end in (3, 9):
+        for step in trainer.steps(X, max_steps=end):
+            if (step.index, comm.rank, comm.joined_late) == (dies_at, 0, False):
+                inject(Kill(0))
+            for x in step:
+                step.backward(model(x).exp().mean())
+            sleep(0.1)
+        if end == 3:
+            optimizer.param_groups[0]["lr"] /= 10
+            model[0].weight.data.mul_(0.5)
+    return trainer.model_state()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_code_between_two_calls_has_its_effect_once_on_shards(replicas, tmp_path):
+    def job(comm, dies_at, folder):
+        options = {"zero_stage": 1, "replicas": replicas, "checkpoint_dir": tmp_path / folder}
+        return in_two_calls(comm, dies_at, **options)
+
+    expected = simulate(lambda comm: in_two_calls(comm), 1).values[0]
+    torch.testing.assert_close(simulate(lambda comm: job(comm, 5, "a"), 3).values[0], expected)
+    if replicas == 1:
+        with pytest.raises(ac.StateLost, match="from an earlier call"):
+            simulate(lambda comm: job(comm, 3, "b"), 3)
+        resumed = simulate(lambda comm: job(comm, None, "b"), 2).values[0]
+        torch.testing.assert_close(resumed, expected)
+
+
+class Turning(nn.Conv2d):
+    def forward(self, x):
+        weight = self.weight.to(memory_format=torch.channels_last)
+        return nn.functional.conv2d(x.view(-1, 2, 2, 2), weight).flatten(1)
+
+
+def test_at_stage_3_hooks_see_the_weights_and_a_copy_keeps_its_layout(comm):
+    def trained(stage):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(8, 8)), Turning(2, 3, 2, bias=False))
+        return train_tower(comm, model, zero_stage=stage)
+
+    torch.testing.assert_close(trained(3), trained(0))

@@ -194,3 +194,8 @@ def test_an_extra_that_cannot_be_sent_is_found_within_an_epoch(comm):
     trainer.extra["seen"] = set()
     with pytest.raises(ac.InvalidArgument, match=r"extra\['seen'\] is a set"):
         next(steps)
+
+
+def test_an_array_trainer_cannot_shard_the_users_arrays(comm):
+    with pytest.raises(ac.InvalidArgument, match="use zero_stage=2"):
+        make_trainer(comm, zero_stage=3)

@@ -31,6 +31,7 @@ def assert_equal_to_torch(all_params, expected):
 
 # With 3 ranks and batches of 12, an epoch's last step has 2 samples, and so a rank with none.
 OPTIONS = [{}, {"micro_batch": 5}, {"clip_norm": 2.0}, {"codec": "topk:fraction=1"}]
+OPTIONS += [{"zero_stage": 1, "micro_batch": 2}, {"zero_stage": 2, "clip_norm": 2.0}]
 
 
 def undisturbed(comm):

@@ -146,7 +146,7 @@ class MeshScheme(Scheme):
         moments = {
             self._names[key]: piece.moments for key, piece in arrived.items() if piece.moments
         }
-        self.learner.load({"params": params, "moments": moments, "settings": self._settings})
+        self._load_learner({"params": params, "moments": moments, "settings": self._settings})
         self._is_draft = self._is_blank = False
 
 

@@ -21,7 +21,7 @@ class Incomplete(Exception):
     """The members do not hold a whole state, as they stand. It is raised on all of them."""
 
 
-class Shards(NamedTuple):
+class OwnShards(NamedTuple):
     own: Any  # a copy, on the host
     holders: tuple[int, ...]  # whose shards make up the whole
 
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 
     state: Any  # the same on all ranks
     residuals: list[Residual]  # this rank's own, whose arrays never change
-    shards: Shards | None = None  # to be saved
+    shards: OwnShards | None = None  # to be saved
     is_sharded: bool = False  # if it has been read
     readers: Sequence[Callable[[], Any]] = ()  # of the shards that fall to this rank
 

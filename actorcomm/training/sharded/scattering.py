@@ -14,6 +14,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.errors import MembershipChanged
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.averages import alone_on_the_gpu
+from actorcomm.training.gradients import WriteOrder
 from actorcomm.training.recovery import sum_named
 from actorcomm.training.replica import Context, Replica
 from actorcomm.training.script import Waits, outcome
@@ -44,7 +45,7 @@ class Scattering(Pass):
         self._totals: dict[int, Array] = {}
         self._used: set[str] = set()
         self._leaving: deque[Operation[Served]] = deque()
-        self._sends = False
+        self._sends, self._writing = False, WriteOrder(replica.on_gpu)
 
     def computing(self) -> Context:
         return contextlib.nullcontext() if self._surround is None else self._surround(self)
@@ -71,7 +72,8 @@ class Scattering(Pass):
             self._sums[number] = self.rounds.empty(unit.size, working_float(unit.dtype)), set()
         flat, filled = self._sums[number]
         own = flat[unit.stretches[name]].reshape(values.shape)
-        sums.add_scaled(own, values, factor, is_first=name not in filled)
+        with self._writing():
+            sums.add_scaled(own, values, factor, is_first=name not in filled)
         filled.add(name)
         self._used.add(name)
         if self._sends and is_final:
@@ -127,9 +129,10 @@ class Scattering(Pass):
 
     def _send(self, number: int) -> None:
         flat, filled = self._sums.pop(number)
-        for name, stretch in self.rounds.units[number].stretches.items():
-            if name not in filled:
-                flat[stretch].fill(0)
+        with self._writing():
+            for name, stretch in self.rounds.units[number].stretches.items():
+                if name not in filled:
+                    flat[stretch].fill(0)
         self._leaving.append(self.rounds.start(self._totals, offered={number: flat}))
         # At stage 1 a wait would count as this rank's own time, and mislead the balancing.
         while len(self._leaving) > (MAX_LEAVING if self._is_eager else math.inf):

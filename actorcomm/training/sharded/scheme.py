@@ -1,7 +1,7 @@
 """A way to spread a model's state over the ranks, as the stepper sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actorcomm.arrays.dtypes import Array
@@ -40,6 +40,10 @@ class Scheme(ABC):
     speaks = True  # whether this rank's losses and results count, or repeat another's
     may_back_off = True  # whether a rank may cut its micro-batches as it likes
     is_local = True  # whether each rank has the whole model between two steps
+
+    def begin(self, load: Callable[[Mapping[str, Any]], None]) -> None:
+        """`load` has the optimizer actor give the learner a state, and waits for that."""
+        self._load_learner = load
 
     @abstractmethod
     def teams(self) -> Sequence[int]:

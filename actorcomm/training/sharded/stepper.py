@@ -5,7 +5,9 @@ survivors have the state of the last commit, or know that a piece is gone.
 """
 
 import asyncio
+import itertools
 import logging
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,12 +15,15 @@ from typing import Any
 import numpy as np
 
 from actorcomm.actors.platform import this_thread
+from actorcomm.arrays import sides
+from actorcomm.arrays.dtypes import Array
 from actorcomm.errors import MembershipChanged, StateLost
 from actorcomm.optim.actor import Import
+from actorcomm.optim.learner import copy_beside
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.batches import Dealer
-from actorcomm.training.checkpoints import Incomplete, Keeper, Saved, Shards
+from actorcomm.training.checkpoints import Incomplete, Keeper, OwnShards, Saved
 from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.gradients import GradientSum
 from actorcomm.training.options import Options
@@ -45,11 +50,13 @@ class ShardedStepper(Stepper):
     ) -> None:
         self._scheme = scheme
         super().__init__(comm, replica, options, scheme.learner, scheme.teams)
+        scheme.begin(partial(_load, comm, self.model))
         self.is_local = scheme.is_local
         self.pacer.may_back_off = scheme.may_back_off
         self._mended_for: object = None
         self._missing: list[str] = []  # as of the last mending
-        self._leavers: frozenset[int] = frozenset()
+        self._drainers: frozenset[int] = frozenset()  # then
+        self._shelved: dict[str, Array] = {}  # the weights, while the script catches up
         self._waits_since: float | None = None
 
     def _new_sums(self) -> GradientSum:
@@ -71,6 +78,12 @@ class ShardedStepper(Stepper):
             return
         yield from self._commit(share, step, reduced)
         del reduced
+        if self._options.zero_stage == 3 and math.isnan(step.loss) and not step.skipped:
+            log.warning(
+                "the loss of step %d is NaN. At zero_stage=3, so is a parameter that is used "
+                "outside the forward of its layer.",
+                step.index,
+            )
         try:
             yield from scheme.publish()
         except MembershipChanged:
@@ -125,7 +138,8 @@ class ShardedStepper(Stepper):
         comm, scheme = self._comm, self._scheme
         while self._mended_for != (situation := self._situation()):
             try:
-                wants = scheme.lay_out(self._leavers)
+                self._drainers = yield from self._find_drainers()
+                wants = scheme.lay_out(self._drainers)
                 with alone_on_the_gpu():
                     store, drafts = scheme.stock(is_at_start=not self.cursor.step)
                 stocks = yield from moving.take_stock(comm, store, drafts, wants)
@@ -149,16 +163,19 @@ class ShardedStepper(Stepper):
                     return False
 
     def _release(self) -> Waits[bool]:
-        """Those that drain hand their pieces on first."""
-        comm, drains = self._comm, self._comm._engine.standing.is_draining
-        flags = np.array([drains and rank == comm.rank for rank in comm.members], np.int32)
+        """Those that drain hand their pieces on first. Returns whether this rank has."""
         try:
-            yield from outcome(sum_named(comm._channel, flags, "a trainer's look at who drains"))
+            if (yield from self._find_drainers()) != self._drainers:
+                self._mended_for = None
         except MembershipChanged:
             return False
-        leavers = frozenset(rank for rank, flag in zip(comm.members, flags, strict=True) if flag)
-        self._leavers = leavers if len(leavers) < comm.size else frozenset()
-        return (yield from self.heal()) and drains
+        return (yield from self.heal()) and self._comm.rank in self._drainers
+
+    def _find_drainers(self) -> Waits[frozenset[int]]:
+        comm, drains = self._comm, self._comm._engine.standing.is_draining
+        flags = np.array([drains and rank == comm.rank for rank in comm.members], np.int32)
+        yield from outcome(sum_named(comm._channel, flags, "a trainer's look at who drains"))
+        return frozenset(itertools.compress(comm.members, flags))
 
     def lacks_ranks(self) -> Waits[bool]:
         """If no team is complete, it waits a moment, after which all must sync again."""
@@ -199,7 +216,7 @@ class ShardedStepper(Stepper):
             if saved is None:
                 raise StateLost(
                     f"no living rank holds all of {gone}, and there is no checkpoint to fall back "
-                    "to. Give the trainer a checkpoint_dir, or its state a second holder."
+                    "to. That takes a checkpoint_dir, and a first step. Start the job again."
                 )
             if held is None:
                 log.warning(
@@ -212,11 +229,11 @@ class ShardedStepper(Stepper):
                 return saved
         return None
 
-    def shards(self) -> Shards:
+    def shards(self) -> OwnShards:
         primary = None if self._missing else self._scheme.primary()
         if primary is None or self._mended_for != self._situation():
             raise Incomplete
-        return Shards(copy_to_host(primary), self._comm.members)
+        return OwnShards(copy_to_host(primary), self._comm.members)
 
     def export_model(self) -> dict[str, Any]:
         return self._scheme.export_common()
@@ -226,6 +243,12 @@ class ShardedStepper(Stepper):
 
     def load_model(self, state: Mapping[str, Any]) -> Waits[None]:
         self._load_rest(state)
+        params = {} if self._options.zero_stage == 3 else self._replica.params
+        with alone_on_the_gpu():
+            for name, weights in self._shelved.items():
+                sides.copy(params[name], weights)
+            is_on_its_way = state["learner"]["settings"] is None
+            self._shelved = {n: copy_beside(w, w) for n, w in params.items() if is_on_its_way}
         if (own := self._scheme.import_for(state["learner"])) is not None:
             yield from outcome(self.ask(Import(self.model, own)))
 
@@ -242,7 +265,7 @@ class ShardedStepper(Stepper):
     def _prepare_for(self, state: Mapping[str, Any]) -> transfers.Holding:
         self._load_rest(state)
         self._scheme.forget()
-        return self._scheme.lay_out(self._leavers)
+        return self._scheme.lay_out(self._drainers)
 
     def _take_piece(self, key: str, fragments: list[Piece]) -> None:
         with alone_on_the_gpu():
@@ -250,7 +273,7 @@ class ShardedStepper(Stepper):
 
     def _situation(self) -> object:
         """A replacement is another member, though it has the same rank."""
-        return self._comm._engine.standing.members, self._leavers, self._scheme.shape()
+        return self._comm._engine.standing.members, self._scheme.shape()
 
     def _require_whole(self, what: str) -> Waits[None]:
         if not ((yield from self.heal()) and self._scheme.teams()):
@@ -258,3 +281,7 @@ class ShardedStepper(Stepper):
                 f"{what} needs a part of the model that no living rank holds. If you catch this, "
                 "the next step waits for a replacement, or falls back to a checkpoint."
             )
+
+
+def _load(comm: Communicator, model: int, state: Mapping[str, Any]) -> None:
+    comm._tree.ask("optimizer", Import(model, state)).wait()

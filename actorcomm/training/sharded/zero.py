@@ -60,9 +60,11 @@ class Zero(Scheme):
         if layers is None or layers.first_values is None:
             self.learner.store = pieces_of(inner.export())
             self._drafts = set(self.learner.store)
-        self.learner.load({"settings": None})  # The optimizer's own state goes with the drafts.
         self._wants: dict[str, list[Bounds]] = {}
         self._rounds: Rounds | None = None
+
+    def begin(self, load: Callable[[Mapping[str, Any]], None]) -> None:
+        load({"settings": None})  # The optimizer's own state has gone into the drafts.
 
     def teams(self) -> Sequence[int]:
         return self._comm.members
@@ -89,7 +91,7 @@ class Zero(Scheme):
         frozen = self._replica.frozen()
         cut = [unit for names in groups for unit in units.units_of(names, forms, frozen)]
         nodes = comm._engine.standing.nodes
-        stayers = {rank: nodes[rank] for rank in comm.members if rank not in leavers} or nodes
+        stayers = {rank: nodes[rank] for rank in comm.members if rank not in leavers} or {**nodes}
         slots = units.choose_holders(stayers, options.replicas)
         wire = None if options.codec is None else by_name(WIRE_TYPES[str(options.codec)])
         self._rounds = Rounds(comm._channel, cut, slots, self.learner, self._replica.on_gpu, wire)
