@@ -1,8 +1,10 @@
 """How full this rank's memory is, and giving back what pools hold."""
 
 import contextlib
+import ctypes
 import gc
 import logging
+import math
 import resource
 import sys
 from pathlib import Path
@@ -16,7 +18,9 @@ from actorcomm.arrays.pool import BufferPool
 log = logging.getLogger("actorcomm")
 
 CHECK_INTERVAL_S = 5.0
+TRIM_BYTES = 16 << 20
 CGROUPS = Path("/sys/fs/cgroup")
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # It is glibc's.
 
 
 def utilisation(on_gpu: bool) -> float:
@@ -48,12 +52,28 @@ def _of_cgroups() -> list[float]:
 def release(pool: BufferPool) -> None:
     gc.collect()
     pool.release_idle(older_than_s=0)
+    _trim_heap(0)
     if (gpu := this_rank.gpu) is not None:
         with gpu.current():
             gpu.release_cooled()
             gpu.cupy.get_default_memory_pool().free_all_blocks()
         if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+
+
+class Churn:
+    """glibc seldom reuses the hole that a tensor leaves, so freed ones would stay resident."""
+
+    def __init__(self, zero_stage: int, on_gpu: bool) -> None:
+        """Pages that have been given back cost time when they are used again."""
+        self._limit = math.inf if on_gpu else TRIM_BYTES * (4 if zero_stage == 1 else 1)
+        self._nbytes = 0
+
+    def count(self, freed_bytes: int) -> None:
+        self._nbytes += freed_bytes
+        if self._nbytes >= self._limit:
+            self._nbytes = 0
+            _trim_heap(0)
 
 
 class Watch:

@@ -15,6 +15,7 @@ from actorcomm.errors import MembershipChanged
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.gradients import WriteOrder
+from actorcomm.training.memory import Churn
 from actorcomm.training.recovery import sum_named
 from actorcomm.training.replica import Context, Replica
 from actorcomm.training.script import Waits, outcome
@@ -26,18 +27,18 @@ MAX_LEAVING = 1  # units whose gradients are on their way while backward fills t
 
 
 class Scattering(Pass):
-    """Unless it `is_eager`, gradients add up on this rank until its last micro-batch."""
+    """At stage 1, gradients add up on this rank until its last micro-batch."""
 
     def __init__(
         self,
         comm: Communicator,
         replica: Replica,
         rounds: Rounds,
-        is_eager: bool,
+        stage: int,
         surround: Callable[["Scattering"], Context] | None,
     ) -> None:
         self._comm, self._replica, self.rounds = comm, replica, rounds
-        self._is_eager, self._surround = is_eager, surround
+        self._is_eager, self._surround = stage > 1, surround
         self._trained = replica.trained().keys()
         self.unit_of = {n: at for at, unit in enumerate(rounds.units) for n in unit.stretches}
         self._sums: dict[int, tuple[Array, set[str]]] = {}  # and the names that are in each
@@ -45,6 +46,7 @@ class Scattering(Pass):
         self._totals: dict[int, Array] = {}
         self._used: set[str] = set()
         self._leaving: deque[Operation[Served]] = deque()
+        self._churn = Churn(stage, replica.on_gpu)
         self._sends, self._writing = False, WriteOrder(replica.on_gpu)
 
     def computing(self) -> Context:
@@ -75,6 +77,7 @@ class Scattering(Pass):
         with self._writing():
             sums.add_scaled(own, values, factor, is_first=name not in filled)
         filled.add(name)
+        self._churn.count(values.nbytes)
         self._used.add(name)
         if self._sends and is_final:
             if number not in self._awaited:

@@ -8,6 +8,7 @@ from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.layout import as_array
 from actorcomm.optim.learner import Learner, Stretch
+from actorcomm.training.memory import Churn
 from actorcomm.training.sharded.pieces import Piece, Store, is_elementwise, join, like
 from actorcomm.training.sharded.transfers import Bounds
 from actorcomm.training.sharded.vaults import Vault
@@ -33,8 +34,11 @@ class Shards:
     If the rank has the `whole` parameters, a piece's weights lie within those where they can.
     """
 
-    def __init__(self, inner: Elementwise, vault: Vault, whole: Mapping[str, Array] | None) -> None:
+    def __init__(
+        self, inner: Elementwise, vault: Vault, whole: Mapping[str, Array] | None, churn: Churn
+    ) -> None:
         self.store: Store = {}
+        self._churn = churn
         self._inner, self.vault, self._whole = inner, vault, whole
 
     def piece(self, name: str, start: int) -> Piece:
@@ -58,6 +62,7 @@ class Shards:
             for stretch, kinds in zip(chunk, known, strict=True) if self.vault.is_away else ():
                 self._move_in(stretch.moments, stretch.moments.keys() - kinds)
             self.vault.release(_arrays(chunk), are_changed=True)
+            self._churn.count(sum(each.gradient.nbytes for each in chunk))  # its temporaries
         self._inner.advance()
 
     def export(self) -> dict[str, Any]:

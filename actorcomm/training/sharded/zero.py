@@ -10,6 +10,7 @@ from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, by_name, working_float
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.averages import alone_on_the_gpu
+from actorcomm.training.memory import Churn
 from actorcomm.training.options import Options
 from actorcomm.training.replica import Context, Replica
 from actorcomm.training.script import Waits, outcome
@@ -23,7 +24,6 @@ from actorcomm.training.sharded.transfers import Bounds, Holding, Stock
 from actorcomm.training.sharded.vaults import open_vault
 
 WIRE_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
-POOLED_UNITS = 2  # A pool that kept every unit's buffer would undo the sharding.
 
 
 class Layers(Protocol):
@@ -55,7 +55,8 @@ class Zero(Scheme):
         self.is_local = layers is None
         self._forms = {name: (each.size, each.dtype) for name, each in replica.params.items()}
         vault = open_vault(options.offload, replica.on_gpu, comm._tree.holdings)
-        self.learner = Shards(inner, vault, replica.params if layers is None else None)
+        churn = Churn(options.zero_stage, vault.on_gpu)
+        self.learner = Shards(inner, vault, replica.params if layers is None else None, churn)
         self._drafts: set[str] = set()
         if layers is None or layers.first_values is None:
             self.learner.store = pieces_of(inner.export())
@@ -76,8 +77,8 @@ class Zero(Scheme):
     def new_pass(self, loss_scale: float) -> Pass:
         assert self._rounds is not None
         lending = None if self._layers is None else self._layers.lending
-        is_eager = self._options.zero_stage > 1
-        return Scattering(self._comm, self._replica, self._rounds, is_eager, lending)
+        stage = self._options.zero_stage
+        return Scattering(self._comm, self._replica, self._rounds, stage, lending)
 
     def shape(self) -> object:
         return self._replica.frozen()
@@ -97,7 +98,7 @@ class Zero(Scheme):
         self._rounds = Rounds(comm._channel, cut, slots, self.learner, self._replica.on_gpu, wire)
         if options.pool_bytes is None:
             largest = max(unit.size * working_float(unit.dtype).itemsize for unit in cut)
-            comm._engine.pool.limit_to(POOLED_UNITS * largest)
+            comm._engine.pool.limit_to(largest)  # To keep every buffer would undo the sharding.
         self._wants = {}
         for unit in cut:
             for slot in (slot for slot, holders in enumerate(slots) if comm.rank in holders):
