@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 
@@ -19,6 +20,10 @@ def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=2100, help="that the simulator plays")
     parser.addoption("--huge", action="store_true", help="the largest arrays and jobs")
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all of torch, which takes half a second.
 
 
 @pytest.fixture(autouse=True)

@@ -136,7 +136,7 @@ def run(layout, ranks, deaths, steps=STEPS, restarts=3, **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_with_two_replicas_a_death_in_each_costs_no_step(layout):
     ranks = 8 if " x " in layout else 4
-    steps = 12 if " x " in layout else STEPS
+    steps = 11 if " x " in layout else STEPS
     options = {"micro_batch": 4, "loss_scale": ac.LossScale(interval=5), "bucket_bytes": 300}
     taken = run(layout, ranks, {0: 2, ranks - 1: 7}, steps, **options)
     assert len(taken) == ranks

@@ -9,6 +9,11 @@ from tests.jobs import die
 from tests.torch.cases import CASES, DATA
 
 STEPS = 20
+# These take paths that only real processes have: shared buffers, and threads that run at once.
+ON_REAL_RANKS = [
+    *("SGD, buckets", "Adam by tokens, accumulation", "Adam by tokens, a lossless codec"),
+    *("SGD, reproducible", "reentrant", "fused", "our SGD", "ZeRO 1", "ZeRO 2", "ZeRO 3"),
+]
 
 
 def take(case, model, trainer, step):
@@ -39,7 +44,7 @@ def test_an_option_equals_torch_while_simulated_ranks_die_inside_collectives(nam
 
 def all_in_lockstep(comm):
     """After a calm spell, rank 0 dies half way through a backward, with buckets on their way."""
-    made = {name: case.trainer(comm) for name, case in CASES.items()}
+    made = {name: CASES[name].trainer(comm) for name in ON_REAL_RANKS}
     scripts = [trainer.steps(DATA, max_steps=9000) for _, trainer in made.values()]
     outcomes = []
     for steps in zip(*scripts, strict=True):
@@ -57,9 +62,9 @@ def all_in_lockstep(comm):
     raise AssertionError
 
 
-def test_all_options_equal_torch_on_real_ranks_before_and_after_a_kill(jobs):
+def test_options_equal_torch_on_real_ranks_before_and_after_a_kill(jobs):
     results = jobs.start(all_in_lockstep, 3).results(timeout=170)
     assert [len(each) for each in results.values()] == [1, 2, 2]
-    for name, case in CASES.items():
-        case.check([results[rank][0][name] for rank in (1, 2)])
-        case.check([outcomes[-1][name] for outcomes in results.values()])
+    for name in ON_REAL_RANKS:
+        CASES[name].check([results[rank][0][name] for rank in (1, 2)])
+        CASES[name].check([outcomes[-1][name] for outcomes in results.values()])

@@ -148,9 +148,10 @@ def test_the_gauge_sees_a_cgroups_limit_without_its_cache(tmp_path, monkeypatch)
 )
 def test_pooled_memory_is_capped_and_released(options, is_kept):
     with ac.connect() as comm:
-        comm._engine.pool.empty((1 << 20,), np.dtype(np.uint8))
         trainer = ac.ArrayTrainer(
             comm, {"w": np.zeros(1)}, ac.optim.SGD(), global_batch=1, **options
         )
+        trainer.model_state()  # The first sync empties the pool.
+        comm._engine.pool.empty((1 << 20,), np.dtype(np.uint8))
         next(trainer.steps(1))
         assert bool(comm._engine.pool._idle) == is_kept
