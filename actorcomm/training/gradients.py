@@ -25,6 +25,17 @@ class Bucket(NamedTuple):
     stretch: slice
 
 
+def in_buckets(sizes: Mapping[str, int], most_bytes: int) -> list[list[str]]:
+    """In order. A parameter that is larger has one to itself."""
+    buckets, room = list[list[str]](), -1
+    for name, nbytes in sizes.items():
+        if (room := room - nbytes) < 0:
+            buckets.append([])
+            room = most_bytes - nbytes
+        buckets[-1].append(name)
+    return buckets
+
+
 class GradientSum:
     """Flat buffers beside the parameters, in their order. On the GPU, the caller's streams write.
 
@@ -61,16 +72,9 @@ class GradientSum:
 
     def buckets(self, most_bytes: int) -> list[Bucket]:
         if self._buckets[0] != most_bytes:
-            groups: list[list[str]] = []
-            room = -1
-            for name, stretch in self._stretches.items():
-                nbytes = (stretch.stop - stretch.start) * self.own.itemsize
-                nbytes = most_bytes + 1 if nbytes >= LARGE_BYTES else nbytes
-                if (room := room - nbytes) < 0:
-                    groups.append([])
-                    room = most_bytes - nbytes
-                groups[-1].append(name)
-            at = self._stretches
+            sizes = {name: own.nbytes for name, own in self.own_by_name.items()}
+            alone = {name: most_bytes + 1 for name, size in sizes.items() if size >= LARGE_BYTES}
+            groups, at = in_buckets(sizes | alone, most_bytes), self._stretches
             cut = [Bucket(tuple(g), slice(at[g[0]].start, at[g[-1]].stop)) for g in groups]
             self._buckets = most_bytes, cut
         return self._buckets[1]

@@ -31,17 +31,6 @@ class Unit:
                 yield name, start - whole.start, stop - whole.start, within
 
 
-def in_buckets(forms: Mapping[str, Form], most_bytes: int) -> list[list[str]]:
-    """A parameter that is larger has one to itself."""
-    buckets, room = list[list[str]](), -1
-    for name, (size, dtype) in forms.items():
-        if (room := room - size * dtype.itemsize) < 0:
-            buckets.append([])
-            room = most_bytes - size * dtype.itemsize
-        buckets[-1].append(name)
-    return buckets
-
-
 def units_of(
     names: Sequence[str], forms: Mapping[str, Form], frozen: Collection[str]
 ) -> list[Unit]:

@@ -10,6 +10,7 @@ from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, by_name, working_float
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.averages import alone_on_the_gpu
+from actorcomm.training.gradients import in_buckets
 from actorcomm.training.memory import Churn
 from actorcomm.training.options import Options
 from actorcomm.training.replica import Context, Replica
@@ -85,10 +86,8 @@ class Zero(Scheme):
 
     def lay_out(self, leavers: Collection[int]) -> Holding:
         comm, options, forms = self._comm, self._options, self._forms
-        order = {name: forms[name] for name in self._replica.gradient_order()}
-        groups = (
-            self._layers.names if self._layers else units.in_buckets(order, options.bucket_bytes)
-        )
+        order = {n: forms[n][0] * forms[n][1].itemsize for n in self._replica.gradient_order()}
+        groups = self._layers.names if self._layers else in_buckets(order, options.bucket_bytes)
         frozen = self._replica.frozen()
         cut = [unit for names in groups for unit in units.units_of(names, forms, frozen)]
         nodes = comm._engine.standing.nodes
