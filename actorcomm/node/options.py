@@ -34,6 +34,7 @@ class NodeOptions:
     terms: NodeTerms = field(default_factory=NodeTerms)
     devices: Sequence[str] = ()  # one for each rank, as `parse_device` gives them
     first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
+    fragile: bool = False  # One rank's death ends the job, as MPI has it.
     folder: str | None = None  # where the command runs, if not in the node's own
     env: Mapping[str, str] = field(default_factory=dict)
     shutdown: float | None = None  # between asking the ranks to stop and killing them

@@ -269,7 +269,9 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         )  # First: a closed gate says that they are dead.
         own_address = Address(_from_here(bound.host), bound.port)
         at_gate = advertised._replace(port=gate.address.port if gate else 0)
-        joining = Joining(options.ranks, advertised, options.all_terms, options.first_rank)
+        joining = Joining(
+            options.ranks, advertised, options.all_terms, options.first_rank, options.fragile
+        )
         self._place = _Place(delegate, ranks, founders_host, own_address, at_gate, joining)
         return self._place
 

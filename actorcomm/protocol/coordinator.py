@@ -48,7 +48,7 @@ class Coordinator:
         self._stopped_by: int | None = None
         self._interrupted: set[int] = set()
         self._failure_timeout: float | None = None  # the longest of any rank
-        self._is_adopted = False  # Another launcher's job does not outlive the death of a rank.
+        self._is_fragile = False
         self._outbox: dict[int, list[Order | Send]] = {}
 
     @property
@@ -157,7 +157,7 @@ class Coordinator:
         if objection is not None:  # It has come up since the node was let in.
             self._tell(node, End(REFUSED, (f"the job refused this node: {objection}",)))
             return
-        self._is_adopted |= joining.first_rank is not None
+        self._is_fragile |= joining.fragile
         self._nodes[node] = self._directory[node] = joining
         if node != FOUNDER:
             count = f"{joining.ranks} rank{'s' if joining.ranks != 1 else ''}"
@@ -181,8 +181,8 @@ class Coordinator:
     def _is_last(self, node: int) -> bool:
         """Whether the job has no future without this node."""
         others = [each for each in self._nodes if each != node and each not in self._leaving]
-        if self.job is None or self._is_adopted:
-            return self._is_adopted or not others
+        if self.job is None or self._is_fragile:
+            return self._is_fragile or not others
         return not any(map(self.job.has_processes_on, others))
 
     def _lose(self, node: int) -> None:
@@ -236,7 +236,7 @@ class Coordinator:
                     self._say_who_is_missing()
         if job is not None and job.ended:
             self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
-        elif job is not None and self._is_adopted and any(each.code for each in job.failures):
+        elif job is not None and self._is_fragile and any(each.code for each in job.failures):
             self._end(End(FAILED, last_words(job.failures)))
 
     def _remove(self, node: int) -> None:

@@ -11,6 +11,7 @@ class Joining(Message, frozen=True):
     address: Address  # where it takes payload connections
     terms: NodeTerms
     first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
+    fragile: bool = False  # One rank's death ends the job.
 
 
 class Calling(Message, frozen=True):
