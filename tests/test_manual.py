@@ -50,10 +50,7 @@ def test_both_sides_of_the_readmes_diff_train_the_model(jobs, tmp_path):
     lines = re.search(r"```diff\n(.*?)```", PAGES[0].read_text(), re.S)[1].splitlines()
     ddp, ours = ("\n".join(line[1:] for line in lines if line[0] == side) for side in "-+")
     (script := tmp_path / "both.py").write_text(DIFF_AROUND.format(ddp=ddp, ours=ours))
-    rendezvous = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    job = jobs.command(
-        "run", "-n", 1, script, environment=rendezvous | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    job = jobs.command("run", "-n", 1, script, environment={"GLOO_SOCKET_IFNAME": "lo"})
     assert job.exit_code() == 0, job.output
 
 

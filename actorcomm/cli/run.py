@@ -27,8 +27,22 @@ def run(
         int, typer.Option("--ranks", "-n", help="How many ranks to start on this host.")
     ] = 1,
     restarts: Annotated[
-        int, typer.Option(help="How often each rank may be replaced.")
+        int, typer.Option(help="How often each rank may be replaced, or all may start again.")
     ] = DEFAULT_RESTARTS,
+    restart_all: Annotated[
+        bool,
+        typer.Option(
+            "--restart-all",
+            help="After a failure that the job cannot heal in place, stop all ranks and start "
+            "them again, as torchrun does.",
+        ),
+    ] = False,
+    master_port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PORT", min=1, max=65535, help="The ranks' MASTER_PORT.  [default: a free one]"
+        ),
+    ] = None,
     devices: Annotated[
         str | None,
         typer.Option(
@@ -105,7 +119,8 @@ def run(
         advertise=None if advertise is None else parse_host("--advertise", advertise),
         ports=None if ports is None else parse_ports("--ports", ports),
         join_timeout=join_timeout,
-        terms=NodeTerms(tls, node_timeout),
+        terms=NodeTerms(tls, node_timeout, restart_all=restart_all),
+        env={} if master_port is None else {"MASTER_PORT": str(master_port)},
         devices=[parse_device("each of --devices", each) for each in devices.split(",")]
         if devices is not None
         else (),

@@ -43,6 +43,14 @@ def listen_for_payloads(
     return _listen(candidates, ports, "name this host with --advertise", "widen --ports")
 
 
+def reserve_port() -> socket.socket:
+    """It takes no calls. The kernel gives its port only to a server that asks for it by number."""
+    try:
+        return _bind(Address(_EVERY_INTERFACE[0], 0))
+    except OSError:
+        return _bind(Address(_EVERY_INTERFACE[1], 0))
+
+
 def address_of(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
@@ -52,7 +60,7 @@ def _listen(ips: list[str], ports: range | None, if_foreign: str, if_taken: str)
     for ip in ips:
         for port in ports or (0,):
             try:
-                return _open(Address(ip, port))
+                return _bind(Address(ip, port), BACKLOG)
             except OSError as error:
                 if error.errno in _NOT_ON_THIS_HOST:
                     break
@@ -70,14 +78,15 @@ def _listen(ips: list[str], ports: range | None, if_foreign: str, if_taken: str)
     raise InvalidArgument(f"this host has no address {' or '.join(ips)}; {if_foreign}")
 
 
-def _open(address: Address) -> socket.socket:
+def _bind(address: Address, backlog: int | None = None) -> socket.socket:
     listener = socket.socket(family_of(address.host), socket.SOCK_STREAM)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if listener.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         listener.bind(address)
-        listener.listen(BACKLOG)
+        if backlog is not None:
+            listener.listen(backlog)
     except OSError:
         listener.close()
         raise

@@ -114,6 +114,9 @@ class RanksSpec(_Child, frozen=True, kw_only=True):
         tuple[str, ...], Key(Command(), "What each rank runs, in the file's folder.")
     ]
     restarts: Annotated[int | None, Key(Count(0), "How often each rank may be replaced.")] = None
+    restart_all: Annotated[
+        bool, Key(Flag(), "Start all ranks again after a failure that cannot be healed in place.")
+    ] = False
     devices: Annotated[
         tuple[str, ...],
         Key(Words(Word('a device, such as 0 or "cpu"', or_number=True)), "Each rank's device."),

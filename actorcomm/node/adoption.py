@@ -27,7 +27,9 @@ class Adoption:
         self._processes = [AdoptedProcess(pid) for pid in pids]
         start_thread(self._accept, listener, dict(zip(pids, self._processes, strict=True)))
 
-    def start(self, ticket: Ticket, on_exit: Callable[[int], None]) -> "AdoptedProcess":
+    def start(
+        self, ticket: Ticket, variables: object, on_exit: Callable[[int], None]
+    ) -> "AdoptedProcess":
         process = self._processes[ticket.local_rank]
         process.adopt(ticket, on_exit)
         return process

@@ -114,7 +114,7 @@ def node_options(tree: Tree) -> NodeOptions | None:
     take(node.where, "min_ranks", node.min_ranks)
     take(node.where, "start_ranks", node.start_ranks)
     take(node.where, "join_timeout", node.join_timeout)
-    terms = NodeTerms(node.tls, node.node_timeout)
+    terms = NodeTerms(node.tls, node.node_timeout, restart_all=bool(group and group.restart_all))
     take(node.where, "node_timeout", terms, field="terms")
     if group is not None:
         return dataclasses.replace(options, command=find_command(group, tree.folder))

@@ -22,7 +22,7 @@ from actorcomm.cluster.etcd.meeting import Leader, Meeting
 from actorcomm.cluster.etcd.register import Record, Register
 from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.cluster.gate import Gate
-from actorcomm.cluster.listeners import address_of, listen_for_payloads
+from actorcomm.cluster.listeners import address_of, listen_for_payloads, reserve_port
 from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import ActorcommError, Disconnected
@@ -269,8 +269,14 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         )  # First: a closed gate says that they are dead.
         own_address = Address(_from_here(bound.host), bound.port)
         at_gate = advertised._replace(port=gate.address.port if gate else 0)
+        master_port = address_of(self._stack.enter_context(reserve_port())).port
         joining = Joining(
-            options.ranks, advertised, options.all_terms, options.first_rank, options.fragile
+            options.ranks,
+            advertised,
+            options.all_terms,
+            options.first_rank,
+            options.fragile,
+            master_port,
         )
         self._place = _Place(delegate, ranks, founders_host, own_address, at_gate, joining)
         return self._place

@@ -22,18 +22,23 @@ class Process(Protocol):
     def signal_group(self, number: int) -> None: ...
 
 
-# Gets a ticket to its process, and has any thread report that one's exit. Raises OSError.
-Starter = Callable[[Ticket, Callable[[int], None]], Process]
+# Gets a ticket to its process, with more variables if it starts that one, and has any thread
+# report the exit. Raises OSError.
+Starter = Callable[[Ticket, Mapping[str, str], Callable[[int], None]], Process]
 
 
 def spawn_rank(
-    options: NodeOptions, console: Console, ticket: Ticket, on_exit: Callable[[int], None]
+    options: NodeOptions,
+    console: Console,
+    ticket: Ticket,
+    variables: Mapping[str, str],
+    on_exit: Callable[[int], None],
 ) -> Process:
     threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
     given = dict(os.environ)
     given.pop(LODGING_VARIABLE, None)  # of another node, whose rank has started this one
-    given |= options.env
+    given |= {**variables, **options.env}
     environment, rank = defaults | given | ticket.to_environment(), ticket.member.rank
     return RankProcess(options.command, environment, rank, console, on_exit, options.folder)
 

@@ -17,11 +17,14 @@ from actorcomm.node.options import NodeOptions
 from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import Process, Starter
 from actorcomm.node.roster import Roster
+from actorcomm.node.torchrun import torchrun_variables
 from actorcomm.protocol import actions, events, messages, orders
+from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
 
 HEAD_START_S = 0.1
+ADVICE_AFTER_S = 10.0
 CANNOT_EXECUTE = 126
 
 
@@ -43,7 +46,8 @@ class Ranks:
         report: Callable[[events.Event], None],
         spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
     ) -> None:
-        self._options, self._keys, self._console = options, keys, console
+        self._options, self._job, self._keys, self._console = options, job, keys, console
+        self._has_advised = False
         self._host, self._start, self._report, self._run = host, start, report, spawn
         # It names the broker's socket, so nodes that share a host cannot use the job's.
         self._id = secrets.token_hex(12)
@@ -51,7 +55,8 @@ class Ranks:
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
         self._switchboard = Switchboard(keys, options.ranks)
         self._processes: dict[Member, Process] = {}
-        self._local_ranks: dict[int, int] = {}
+        self._lineup: orders.Lineup | None = None
+        self._addresses: dict[int, Address] = {}
         self._call_numbers = itertools.count()
         self._unanswered: dict[int, tuple[bytes, messages.Hello]] = {}
         self._callers: dict[Member, bytes] = {}
@@ -76,13 +81,22 @@ class Ranks:
             case orders.Reject(call, reason):
                 self._switchboard.send(self._unanswered.pop(call)[0], messages.Rejected(reason))
             case orders.Directory(own_node, addresses):
-                self._patchbay.set_directory(own_node, dict(addresses))
+                self._addresses = dict(addresses)
+                self._patchbay.set_directory(own_node, self._addresses)
+            case orders.Lineup():
+                if self._lineup is not None and self._lineup.attempt != order.attempt:
+                    self.roster.entries.clear()  # The ranks may have other numbers now.
+                self._lineup = order
             case orders.Signal(number):
                 self._stop(number)
             case actions.Spawn(member):
                 self._spawn(member)
             case actions.Kill(member) if member in self._processes:
                 self._processes[member].signal_group(signal.SIGKILL)
+            case actions.Terminate(member, is_exiting) if member in self._processes:
+                if not is_exiting:
+                    self._processes[member].signal_group(signal.SIGTERM)
+                self._run(_kill_after(self._options.grace, self._processes[member]))
             case actions.Retire(session, view):
                 self._broker.retire(session, view)
 
@@ -94,6 +108,8 @@ class Ranks:
         self._hang_up(member)
         self._doomed.discard(member)
         self._changed.set()
+        if code and self._options.command and not self._options.terms.restart_all:
+            self._run(self._advise_restarting_all())
 
     def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
@@ -168,20 +184,34 @@ class Ranks:
         if self._stopped_by is not None:  # The order crossed the news of the signal.
             exited(-self._stopped_by)
             return
-        local_rank = self._local_ranks.setdefault(member.rank, len(self._local_ranks))
+        lineup = self._lineup
+        assert lineup is not None
+        local_rank, master = member.rank - lineup.first_rank, self._addresses[lineup.master_node]
         device = self._options.devices[local_rank] if self._options.devices else None
         endpoint, secret = self._switchboard.endpoint, self._keys.secret
         ticket = Ticket(endpoint, self._id, member, secret, local_rank, device, self._host)
+        variables = torchrun_variables(lineup, member.rank, master.host, self._job)
         try:
-            process = self._start(ticket, exited)
+            process = self._start(ticket, variables, exited)
         except OSError as error:
             self._console.say(f"cannot start rank {member.rank}: {error}")
             exited(CANNOT_EXECUTE)
         else:
             self._processes[member] = process
             self.roster.note_start(member, process.pid)
-            if member.incarnation:
+            if member.incarnation > lineup.attempt.incarnation:
                 self._run(_hold_back(process))
+
+    async def _advise_restarting_all(self) -> None:
+        """Ranks that never connect hear of no failure from us, and torch would let them wait."""
+        await asyncio.sleep(ADVICE_AFTER_S)
+        is_silent = all(entry.hello is None for entry in self.roster.entries.values())
+        if self._processes and is_silent and not self._has_advised:
+            self._has_advised = True
+            self._console.say(
+                "the other ranks have not called connect(), and may be waiting for the failed one. "
+                "For a script that was written for torchrun, add --restart-all"
+            )
 
     def _stop(self, number: int) -> None:
         """A signal that reaches all nodes comes as an order too, and must count once."""

@@ -16,6 +16,13 @@ class Kill(Message, frozen=True):
     member: Member
 
 
+class Terminate(Message, frozen=True):
+    """Send it SIGTERM, and kill it if it has not ended after its time to stop."""
+
+    member: Member
+    is_exiting: bool  # It gets only the time, since a signal would cut its traceback short.
+
+
 class Say(Message, frozen=True):
     text: str
 
@@ -27,4 +34,4 @@ class Retire(Message, frozen=True):
     view: int
 
 
-Action = Send | Spawn | Kill | Say | Retire
+Action = Send | Spawn | Kill | Terminate | Say | Retire

@@ -1,12 +1,13 @@
 """The nodes of a job: who is in it, when it starts and ends, and which node does what."""
 
 import signal
+from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import events
-from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn, Terminate
 from actorcomm.protocol.failures import last_words, name_signal
 from actorcomm.protocol.job import Job
 from actorcomm.protocol.joining import FOUNDER, NodeTerms
@@ -15,9 +16,11 @@ from actorcomm.protocol.orders import (
     FAILED,
     REFUSED,
     Accept,
+    Attempt,
     Deliver,
     Directory,
     End,
+    Lineup,
     Order,
     Reject,
     Ruling,
@@ -49,6 +52,9 @@ class Coordinator:
         self._interrupted: set[int] = set()
         self._failure_timeout: float | None = None  # the longest of any rank
         self._is_fragile = False
+        self._attempt = Attempt()
+        self._restarts_used = 0  # of all ranks together, after a failure
+        self._is_growing = False  # All ranks are to start again, with those of a new node.
         self._outbox: dict[int, list[Order | Send]] = {}
 
     @property
@@ -80,6 +86,12 @@ class Coordinator:
         if here.arbiter != there.arbiter:
             has, lacks = ("joining node", "job") if here.arbiter else ("job", "joining node")
             return f"the {has} uses etcd and the {lacks} does not; give all nodes the same --join"
+        if here.restart_all != there.restart_all:
+            has, lacks = ("joining node", "job") if here.restart_all else ("job", "joining node")
+            return (
+                f"the {has} has --restart-all and the {lacks} does not; "
+                "give it to all nodes or none"
+            )
         if here.node_timeout != there.node_timeout:
             given = [
                 f"{t:g}" if (t := each.node_timeout) else "not given" for each in (here, there)
@@ -90,8 +102,13 @@ class Coordinator:
             )
         if (self.next_node != FOUNDER and not self._nodes) or self._stopped_by is not None:
             return "the job is ending; start a new one"
-        if joining.ranks and self.job is not None and not self.job.can_admit:
-            return "the job's ranks have left connect(), so none could admit more; start a new job"
+        if joining.ranks and (job := self.job) is not None and not job.stopping:
+            if not job.can_admit:
+                return (
+                    "the job's ranks have left connect(), so none could admit more; start a new job"
+                )
+            if self._changes_by_restart(job) and job.process_count < job.size:
+                return "some of the job's ranks have come to their end; start a new job"
         if len(self._nodes) >= MAX_NODES or self._size + joining.ranks > MAX_RANKS:
             return f"a job has at most {MAX_NODES} nodes and {MAX_RANKS} ranks; start fewer"
         return None
@@ -102,6 +119,7 @@ class Coordinator:
             self._join(node, event)
         elif node in self._nodes:
             self._react(node, event)
+        self._abandon_if_due()
         self._dismiss_finished_nodes()
         outbox, self._outbox = self._outbox, {}
         return {node: _bundle(orders) for node, orders in outbox.items()}
@@ -162,27 +180,69 @@ class Coordinator:
         if node != FOUNDER:
             count = f"{joining.ranks} rank{'s' if joining.ranks != 1 else ''}"
             self._tell_all(Say(f"{self._name(node)} joined with {count}"))
-        if self.job is not None:
-            self._publish_directory()
-            first, spawns = self.job.size, self.job.add_ranks(node, joining.ranks)
-            if spawns:
-                who = name_ranks(range(first, self.job.size))
-                self._tell_all(Say(f"the job is running, so {who} will come in at a sync(state)"))
-            self._route(self.job, spawns)
-        elif self._size >= self._start_ranks:
-            nodes = sorted(self._nodes.items(), key=lambda item: item[1].first_rank or 0)
-            places = [number for number, each in nodes for _ in range(each.ranks)]
-            self.job = Job(len(places), self._restarts, places, self._floor)
-            self._publish_directory()
-            self._route(self.job, self.job.start())
-        else:
+        if (job := self.job) is None:
+            self._start_if_enough()
+            return
+        self._publish_directory()
+        if not joining.ranks:
+            return
+        if self._changes_by_restart(job):
+            self._is_growing = True
+            return
+        first, spawns = job.size, job.add_ranks(node, joining.ranks)
+        who = name_ranks(range(first, job.size))
+        self._tell_all(Say(f"the job is running, so {who} will come in at a sync(state)"))
+        self._publish_lineup(job)
+        self._route(job, spawns)
+
+    def _changes_by_restart(self, job: Job) -> bool:
+        return self.terms.restart_all and (job.stopping or not job.heals_in_place)
+
+    def _start_if_enough(self) -> None:
+        if self._size < self._start_ranks:
             self._say_who_is_missing()
+            return
+        nodes = sorted(self._nodes.items(), key=lambda item: item[1].first_rank or 0)
+        places = [number for number, each in nodes for _ in range(each.ranks)]
+        self.job = Job(len(places), self._restarts, places, self._floor, self._attempt)
+        self._publish_directory()
+        self._publish_lineup(self.job)
+        self._route(self.job, self.job.start())
+
+    def _abandon_if_due(self) -> None:
+        job = self.job
+        if not self.terms.restart_all or job is None or job.stopping:
+            return
+        if job.is_beyond_healing or self._is_growing:
+            if not job.ended:
+                why = "" if job.is_beyond_healing else ", to start them again with the new node's"
+                self._tell_all(Say(f"stopping all ranks{why}"))
+            self._route(job, job.abandon())
+
+    def _start_again(self, job: Job) -> bool:
+        """False if the job is over."""
+        if job.exit_code:
+            if self._restarts_used >= self._restarts:
+                self._tell_all(Say(f"the ranks do not start again: --restarts is {self._restarts}"))
+                return False
+            self._restarts_used += 1
+            count = f"{self._restarts_used} of {self._restarts}"
+            self._tell_all(Say(f"starting all ranks again (restart {count})"))
+        elif not self._is_growing:
+            return False
+        self.job, self._attempt, self._is_growing = None, job.next_attempt, False
+        self._start_ranks = self._floor or self._start_ranks
+        self._directory = dict(self._nodes)
+        self._start_if_enough()
+        return True
 
     def _is_last(self, node: int) -> bool:
         """Whether the job has no future without this node."""
         others = [each for each in self._nodes if each != node and each not in self._leaving]
         if self.job is None or self._is_fragile:
             return self._is_fragile or not others
+        if self._changes_by_restart(self.job):
+            return not any(self._nodes[each].ranks for each in others)
         return not any(map(self.job.has_processes_on, others))
 
     def _lose(self, node: int) -> None:
@@ -235,7 +295,8 @@ class Coordinator:
                 if job is None:
                     self._say_who_is_missing()
         if job is not None and job.ended:
-            self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
+            if not (self.terms.restart_all and self._nodes and self._start_again(job)):
+                self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
         elif job is not None and self._is_fragile and any(each.code for each in job.failures):
             self._end(End(FAILED, last_words(job.failures)))
 
@@ -252,7 +313,7 @@ class Coordinator:
 
     def _route(self, job: Job, actions: Iterable[Action]) -> None:
         for action in actions:
-            if not isinstance(action, Send | Spawn | Kill):
+            if not isinstance(action, Send | Spawn | Kill | Terminate):
                 self._tell_all(action)
             elif (node := job.nodes[action.member.rank]) in self._nodes:
                 self._tell(node, action)
@@ -268,6 +329,16 @@ class Coordinator:
         addresses = tuple((node, joining.address) for node, joining in self._directory.items())
         for node in self._nodes:
             self._tell(node, Directory(node, addresses))
+
+    def _publish_lineup(self, job: Job) -> None:
+        sizes, master, first = Counter(job.nodes), job.nodes[0], 0
+        port = self._directory[master].master_port
+        restarts = self._restarts if self.terms.restart_all else 0
+        for index, (node, size) in enumerate(sizes.items()):
+            if node in self._nodes:
+                place = job.size, first, size, index, len(sizes)
+                self._tell(node, Lineup(job.attempt, *place, master, port, restarts))
+            first += size
 
     def _say_who_is_missing(self) -> None:
         count = f"{self._size} of {self._start_ranks} ranks ({self._start_flag})"

@@ -12,6 +12,7 @@ class Joining(Message, frozen=True):
     terms: NodeTerms
     first_rank: int | None = None  # if it adopts ranks, which another launcher has numbered
     fragile: bool = False  # One rank's death ends the job.
+    master_port: int = 0  # kept free for torch's store, in case rank 0 runs here
 
 
 class Calling(Message, frozen=True):

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from actorcomm.errors import name_ranks
 from actorcomm.protocol import messages
-from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn
+from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn, Terminate
 from actorcomm.protocol.chronicle import DRAINED
 from actorcomm.protocol.failures import Failure, Session, describe_exit, without_old_ones
 from actorcomm.protocol.membership import Membership
 from actorcomm.protocol.messages import LEFT, MAX_RETRIES, Member, NoHolder, Terms
+from actorcomm.protocol.orders import Attempt
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Job:
     restarts: int
     nodes: list[int] = field(default_factory=list)  # each rank's node; by default all are on node 0
     floor: int = 0  # --min-ranks
+    attempt: Attempt = field(default_factory=Attempt)
     failures: list[Failure] = field(default_factory=list)  # in the order in which they happened
     stopping: bool = False
     _processes: dict[Member, _Process] = field(default_factory=dict)
@@ -59,6 +61,22 @@ class Job:
         return not self.can_admit and self._newest_session().membership.departures == {DRAINED}
 
     @property
+    def heals_in_place(self) -> bool:
+        """Whether a newcomer could take the state from a member."""
+        return self._newest_session().stateful
+
+    @property
+    def is_beyond_healing(self) -> bool:
+        """Whether a rank has failed whose place no newcomer could take."""
+        return any(each.code and not each.session.stateful for each in self.failures)
+
+    @property
+    def next_attempt(self) -> Attempt:
+        number, incarnation, _ = self.attempt
+        incarnation += max(self._restarts_used.values(), default=0)
+        return Attempt(number + 1, incarnation + 1, max(self._sessions) + 1)
+
+    @property
     def process_count(self) -> int:
         return len(self._processes)
 
@@ -72,20 +90,29 @@ class Job:
         return 128 - code if code < 0 else code
 
     def start(self) -> list[Action]:
-        founders = [Member(rank, 0) for rank in range(self.size)]
-        session = self._open_session(0, founders)
+        founders = [self._member(rank) for rank in range(self.size)]
+        session = self._open_session(self.attempt.session, founders)
         self._processes = {member: _Process(session) for member in founders}
         return [Spawn(member) for member in founders]
 
     def add_ranks(self, node: int, count: int) -> list[Action]:
         """Start more ranks, which come in as replacements do. It needs `can_admit`."""
-        newcomers = [Member(self.size + place, 0) for place in range(count)]
+        newcomers = [self._member(self.size + place) for place in range(count)]
         self.size += count
         self.nodes += [node] * count
         session = self._newest_session()
         for member in newcomers:
             self._processes[member] = _Process(session, is_newcomer=True)
         return [*map(Spawn, newcomers), *session.membership.expect(newcomers)]
+
+    def abandon(self) -> list[Action]:
+        """Stop all ranks. How they end is then no failure of theirs."""
+        self.stopping = True
+        for failure in self.failures:
+            failure.crashed = True  # Whoever went on without it has not come to the end.
+        for process in self._processes.values():
+            process.dismissed |= process.failure is None
+        return [Terminate(m, each.failure is not None) for m, each in self._processes.items()]
 
     def has_processes_on(self, node: int) -> bool:
         return any(self.nodes[member.rank] == node for member in self._processes)
@@ -213,6 +240,9 @@ class Job:
             actions += other.membership.remove(member, cause)
         return actions + self._replace() + self._release_newcomers(code == 0)
 
+    def _member(self, rank: int) -> Member:
+        return Member(rank, self.attempt.incarnation + self._restarts_used[rank])
+
     def _open_session(self, number: int, founders: list[Member]) -> Session:
         self._sessions[number] = Session(Membership(number, founders, self.nodes, self.floor))
         return self._sessions[number]
@@ -277,9 +307,9 @@ class Job:
                 continue
             self._restarts_used[rank] += 1
             failure.replaced = True
-            member = Member(rank, self._restarts_used[rank])
+            member = self._member(rank)
             self._processes[member] = _Process(session, is_newcomer=True)
-            count = f"{member.incarnation} of {self.restarts}"
+            count = f"{self._restarts_used[rank]} of {self.restarts}"
             actions += [Spawn(member), Say(f"replacing rank {rank} (restart {count})")]
             actions += membership.expect([member])
         return actions
@@ -298,7 +328,7 @@ class Job:
                 else:
                     process.dismissed = True
                     actions.append(Kill(member))
-                    if not member.incarnation and process.condemned_for is None:
+                    if not self._restarts_used[member.rank] and process.condemned_for is None:
                         unused.append(member.rank)
         if unused and not self.stopping:
             notice = (
@@ -337,7 +367,7 @@ class Job:
     def _stalled(self, waiter: Member, session: Session, stall: messages.Stalled) -> list[Action]:
         membership = session.membership
         if waiter not in membership.view.members:
-            kind = "replacement of" if waiter.incarnation else "newcomer"
+            kind = "replacement of" if self._restarts_used[waiter.rank] else "newcomer"
             notice = f"the {kind} rank {waiter.rank} has waited {stall.seconds:g} s"
             return (
                 [] if stall.overdue else [Say(f"{notice} for the others to call {stall.operation}")]

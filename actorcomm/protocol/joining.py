@@ -26,6 +26,7 @@ class NodeTerms(NamedTuple):
     tls: bool = False
     node_timeout: float | None = None  # By default it is the ranks' failure_timeout.
     arbiter: bool = False  # whether --join names etcd
+    restart_all: bool = False
 
 
 class Inquiry(Message, frozen=True):

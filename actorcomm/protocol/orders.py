@@ -1,6 +1,8 @@
 """What the coordinator tells one node to do. A node carries out its orders as they come."""
 
-from actorcomm.protocol.actions import Kill, Retire, Say, Spawn
+from typing import NamedTuple
+
+from actorcomm.protocol.actions import Kill, Retire, Say, Spawn, Terminate
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Member, Message, ToRank
 
@@ -38,6 +40,28 @@ class Directory(Message, frozen=True):
     addresses: tuple[tuple[int, Address], ...]
 
 
+class Attempt(NamedTuple):
+    """One start of all ranks. Its processes and sessions share no number with an earlier one's."""
+
+    number: int = 0
+    incarnation: int = 0  # of each rank's first process
+    session: int = 0
+
+
+class Lineup(Message, frozen=True):
+    """Where a node's ranks stand in the job. It comes before the first `Spawn` of each attempt."""
+
+    attempt: Attempt
+    size: int
+    first_rank: int
+    local_size: int
+    node_index: int  # among the nodes that have ranks
+    node_count: int
+    master_node: int  # which has rank 0
+    master_port: int
+    max_restarts: int  # of all ranks together
+
+
 class Signal(Message, frozen=True):
     """The job is being stopped: pass this on to the ranks."""
 
@@ -51,4 +75,6 @@ class End(Message, frozen=True):
     last_words: tuple[str, ...] = ()
 
 
-Order = Accept | Reject | Ruling | Deliver | Directory | Signal | End | Spawn | Kill | Say | Retire
+Order = (Accept | Reject | Ruling | Deliver | Directory | Lineup | Signal | End) | (
+    Spawn | Kill | Terminate | Say | Retire
+)
