@@ -11,9 +11,6 @@ from actorcomm.protocol.messages import Member
 
 LODGING_VARIABLE = "ACTORCOMM_TREE"
 
-_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_OTHER_LAUNCHERS = ("WORLD_SIZE", *_MPI_LAUNCHERS)
-
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
@@ -56,24 +53,10 @@ def find_lodging() -> Lodging | None:
     return Lodging(section, *json.loads(rest)) if section else None
 
 
-def find_other_launcher() -> str | None:
-    """A setting, as NAME=VALUE, by which another launcher says that it started several ranks."""
-    names = (name for name in _OTHER_LAUNCHERS if os.environ.get(name, "1") not in ("", "1"))
-    return next((f"{name}={os.environ[name]}" for name in names), None)
-
-
 def find_ticket() -> Ticket | None:
-    """This process's ticket, or None in a job of one."""
+    """The one that this process was started with, if a node of ours has started it."""
     env = os.environ
     if "ACTORCOMM_NODE" not in env:
-        if setting := find_other_launcher():
-            name = setting.partition("=")[0]
-            mpi = 'pass transport="mpi" to connect(), ' if name in _MPI_LAUNCHERS else ""
-            raise Disconnected(
-                f"{setting} says that another launcher started this process, and each process "
-                f"would train alone. Start it with `actorcomm run -n N`, {mpi}or unset {name} for "
-                "a job of one."
-            )
         return None
     try:
         member = Member(int(env["ACTORCOMM_RANK"]), int(env["ACTORCOMM_INCARNATION"]))

@@ -45,10 +45,12 @@ def listen_for_payloads(
 
 def reserve_port() -> socket.socket:
     """It takes no calls. The kernel gives its port only to a server that asks for it by number."""
-    try:
-        return _bind(Address(_EVERY_INTERFACE[0], 0))
-    except OSError:
-        return _bind(Address(_EVERY_INTERFACE[1], 0))
+    return _bind_everywhere(0)
+
+
+def listen_at(address: Address) -> socket.socket:
+    """An empty host stands for every interface. Raises OSError."""
+    return _bind(address, BACKLOG) if address.host else _bind_everywhere(address.port, BACKLOG)
 
 
 def address_of(listener: socket.socket) -> Address:
@@ -76,6 +78,13 @@ def _listen(ips: list[str], ports: range | None, if_foreign: str, if_taken: str)
                 which = f"{'every port from' if last else 'port'} {ports[0]}{last}"
             raise InvalidArgument(f"{which} is in use on {ip}; {if_taken}")
     raise InvalidArgument(f"this host has no address {' or '.join(ips)}; {if_foreign}")
+
+
+def _bind_everywhere(port: int, backlog: int | None = None) -> socket.socket:
+    try:
+        return _bind(Address(_EVERY_INTERFACE[0], port), backlog)
+    except OSError:
+        return _bind(Address(_EVERY_INTERFACE[1], port), backlog)
 
 
 def _bind(address: Address, backlog: int | None = None) -> socket.socket:

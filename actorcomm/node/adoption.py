@@ -1,18 +1,16 @@
 """Ranks that another launcher has started, and that a node watches as if they were its own."""
 
 import contextlib
-import fcntl
 import os
 import select
 import signal
 import socket
-import struct
 import threading
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from actorcomm.cluster.embedding import GOODBYE
+from actorcomm.cluster.embedding import GOODBYE, peer_of
 from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import start_thread
 from actorcomm.node.process import arm
@@ -24,7 +22,7 @@ class Adoption:
     """Takes the calls of the processes in `pids`, which are in the order of their ranks."""
 
     def __init__(self, pids: Sequence[int], listener: socket.socket) -> None:
-        self._processes = [AdoptedProcess(pid) for pid in pids]
+        self._processes = [AdoptedProcess(pid, self._is_over) for pid in pids]
         start_thread(self._accept, listener, dict(zip(pids, self._processes, strict=True)))
 
     def start(
@@ -34,14 +32,16 @@ class Adoption:
         process.adopt(ticket, on_exit)
         return process
 
+    def _is_over(self) -> bool:
+        return all(process.has_ended for process in self._processes)
+
     @staticmethod
-    def _accept(listener: socket.socket, awaited: dict[int, "AdoptedProcess"]) -> None:
+    def _accept(listener: socket.socket, awaited: dict[int | None, "AdoptedProcess"]) -> None:
         with listener:
             listener.setblocking(True)
             while awaited:
                 connection = listener.accept()[0]
-                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                if (process := awaited.pop(struct.unpack("iII", credentials)[0], None)) is None:
+                if (process := awaited.pop(peer_of(connection), None)) is None:
                     connection.close()
                 else:
                     process.attach(connection)
@@ -53,14 +53,14 @@ class AdoptedProcess:
     Only a parent learns an exit code, so any other end has `UNKNOWN_CODE`.
     """
 
-    def __init__(self, pid: int) -> None:
-        self.pid, self._pidfd = pid, os.pidfd_open(pid)
+    def __init__(self, pid: int, is_last: Callable[[], bool]) -> None:
+        self.pid, self._pidfd, self._is_last = pid, os.pidfd_open(pid), is_last
         self._lock = threading.Lock()
         self._lifeline, self._other_end = os.pipe()
         self._connection: socket.socket | None = None
         self._ticket: Ticket | None = None
         self._on_exit: Callable[[int], None] | None = None
-        self._has_ended = False
+        self.has_ended = False
         start_thread(self._await_exit)
 
     def attach(self, connection: socket.socket) -> None:
@@ -77,7 +77,7 @@ class AdoptedProcess:
     def signal_group(self, number: int) -> None:
         """Only the rank itself gets it. Its group is the launcher's business."""
         with self._lock, contextlib.suppress(ProcessLookupError):
-            if not self._has_ended:
+            if not self.has_ended:
                 signal.pidfd_send_signal(self._pidfd, number)
 
     def _send_ticket(self) -> None:
@@ -90,8 +90,9 @@ class AdoptedProcess:
     def _await_goodbye(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):
             if connection.recv(1) == GOODBYE:
-                fcntl.fcntl(self._lifeline, fcntl.F_SETFL, 0)  # It may now outlive the node.
                 self._end(0)
+                if not self._is_last():  # The last one is let go by this node's exit.
+                    connection.shutdown(socket.SHUT_RDWR)
 
     def _await_exit(self) -> None:
         poll = select.poll()
@@ -103,6 +104,6 @@ class AdoptedProcess:
         with self._lock:
             if self._on_exit is None:  # The job cannot start without this rank.
                 os._exit(FAILED)
-            if not self._has_ended:
-                self._has_ended = True
+            if not self.has_ended:
+                self.has_ended = True
                 self._on_exit(code)

@@ -33,7 +33,7 @@ def main() -> int:
         start_ranks=charter.size,
         join_timeout=JOIN_TIMEOUT_S,
         first_rank=charter.first_rank,
-        fragile=True,
+        fragile=charter.is_fragile,
     )
     if os.fork():
         os._exit(0)

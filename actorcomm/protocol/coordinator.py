@@ -299,6 +299,12 @@ class Coordinator:
                 self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
         elif job is not None and self._is_fragile and any(each.code for each in job.failures):
             self._end(End(FAILED, last_words(job.failures)))
+        elif job is not None and not self._is_fragile:
+            # A launcher may kill what outlives its ranks, which must not cost the rest a quorum.
+            for node, joining in list(self._nodes.items()):
+                if joining.first_rank is not None and not job.has_processes_on(node):
+                    self._tell(node, End(0))
+                    self._remove(node)
 
     def _remove(self, node: int) -> None:
         self._leaving.pop(node, None)

@@ -15,10 +15,11 @@ from actorcomm.comm.termination import die_on_sigterm
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.entrance import Entrance, FromEnvironment
 from actorcomm.rank.restoring import restoring
 from actorcomm.rank.section import find_section
 from actorcomm.rank.tree import RankTree, Settings
-from actorcomm.rank.venue import find_venue
+from actorcomm.rank.venue import ProcessVenue, Venue, assigned_venue
 from actorcomm.storage import as_folder
 from actorcomm.transports.assembly import TRANSPORTS
 
@@ -36,8 +37,10 @@ def connect(
     device: str | int | None = None,
     restore: str | os.PathLike[str] | None = None,
 ) -> "Connection":
-    """Join the job that `actorcomm run` started, or be a job of one. Use `with` or `async with`.
+    """Join the job that started this process, or be a job of one. Use `with` or `async with`.
 
+    The job is that of `actorcomm run`, of torchrun or its variables, of mpiexec, or of srun. Under
+    all but the first, connecting waits for all ranks, for `op_timeout` seconds at most.
     After a rank is lost, operations raise `MembershipChanged` until `sync`. With
     `on_failure="shrink"`, those that still have a meaning finish over the survivors instead.
     GPU arrays travel over NCCL, and others over shared memory within a node and TCP between nodes,
@@ -71,7 +74,9 @@ class Connection:
 
     def __init__(self, settings: Settings, device: str | None, restore: Path | None) -> None:
         self._settings, self._device, self._restore = settings, device, restore
+        self._entrance: Entrance = FromEnvironment(settings.terms.transport, settings.op_timeout)
         self._tree: RankTree | None = None
+        self._held = contextlib.ExitStack()  # what goes when the tree has stopped
 
     def __enter__(self) -> Communicator:
         tree = self._begin()
@@ -91,6 +96,8 @@ class Connection:
 
     async def __aenter__(self) -> Communicator:
         loop = this_thread.platform.running_loop()
+        if assigned_venue.get() is None:
+            await self._entrance.prepare()
         tree = self._begin()
         try:
             await asyncio.wrap_future(tree.joined, loop=loop)
@@ -133,9 +140,14 @@ class Connection:
     def _begin(self) -> RankTree:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
-        venue = find_venue(self._settings.terms.transport, self._settings.op_timeout)
-        venue.take_device(self._device)
-        self._tree = RankTree(venue, self._settings)
+        with contextlib.ExitStack() as stack:
+            venue: Venue | None = assigned_venue.get()
+            if venue is None:
+                ticket = stack.enter_context(self._entrance.enter())
+                venue = ProcessVenue(ticket, self._settings.op_timeout)
+            venue.take_device(self._device)
+            self._tree = RankTree(venue, self._settings)
+            self._held = stack.pop_all()
         _open[self] = this_thread.platform
         return self._tree
 
@@ -147,8 +159,9 @@ class Connection:
     def _end(self, tree: RankTree) -> None:
         self._tree = None
         _open.pop(self, None)
-        tree.stop()
-        die_on_sigterm()
+        with self._held:
+            tree.stop()
+            die_on_sigterm()
 
     def _forsake(self) -> None:
         tree, self._tree = self._tree, None

@@ -5,10 +5,10 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from actorcomm.cluster.embedding import embed
-from actorcomm.cluster.environment import Ticket, find_other_launcher
+from actorcomm.cluster.placement import find_other_launcher
 from actorcomm.errors import Disconnected, Unavailable
 from actorcomm.transports.mpi import Mpi, load_mpi
 
@@ -32,11 +32,10 @@ class MpiWorld:
                 "give srun its --mpi option."
             )
         self.rank: int = world.rank
-        self.ticket: Ticket | None = None
+        self.size: int = world.size
+        self.hub_hosts: Sequence[str] = ()
         self._world: Any = world.Dup()
         self.library = Mpi(self._world)
-        if world.size > 1:
-            self.ticket = embed(self)
 
     def all_gather(self, value: bytes) -> list[bytes]:
         return list(self._world.allgather(value))

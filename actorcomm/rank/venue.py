@@ -7,7 +7,7 @@ from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.addresses import choose_host
 from actorcomm.cluster.dumps import offer_dumps
-from actorcomm.cluster.environment import Ticket, find_ticket
+from actorcomm.cluster.environment import Ticket
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.uplink import NodeUplink, Uplink
 from actorcomm.rank.mpi_world import join_mpi_world
@@ -78,13 +78,6 @@ class ProcessVenue:
 
 
 assigned_venue: ContextVar[Venue | None] = ContextVar("assigned_venue", default=None)
-
-
-def find_venue(transport: str, op_timeout: float) -> Venue:
-    if (assigned := assigned_venue.get()) is not None:
-        return assigned
-    ticket = join_mpi_world().ticket if transport == "mpi" else find_ticket()
-    return ProcessVenue(ticket, op_timeout)
 
 
 def _broker(ticket: Ticket, session: int, view: int) -> BrokerClient:

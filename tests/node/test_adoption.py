@@ -1,6 +1,7 @@
 """Nodes that adopt the ranks of mpiexec. However the job ends, nothing of it remains."""
 
 import contextlib
+import fcntl
 import os
 import signal
 from pathlib import Path
@@ -10,7 +11,6 @@ import psutil
 import pytest
 
 import actorcomm as ac
-from actorcomm.cluster import embedding
 from tests.jobs import await_mark, mark, until
 from tests.node.test_cleanup import is_gone
 from tests.transports.libraries import check_every_collective
@@ -19,9 +19,14 @@ from tests.transports.libraries import check_every_collective
 CARELESS = "-disable-auto-cleanup"
 
 
+def is_lifeline(fd):
+    with contextlib.suppress(OSError):
+        return fcntl.fcntl(fd, fcntl.F_GETSIG) == signal.SIGKILL
+
+
 def own_node():
-    [tie] = embedding._ties
-    pipe = os.readlink(f"/proc/self/fd/{tie.lifeline}")
+    """The one that holds the other end of the pipe by which this rank would be killed."""
+    [pipe] = (os.readlink(f"/proc/self/fd/{fd}") for fd in range(256) if is_lifeline(fd))
     for process in psutil.process_iter(["cmdline"]):
         if "actorcomm.node.embedded" in (process.info["cmdline"] or ()):
             with contextlib.suppress(OSError):

@@ -71,8 +71,3 @@ def test_a_rank_that_leaves_disturbs_no_result(jobs):
 )
 def test_without_mpiexec(hidden, environment, expected):
     assert expected in libraries.run_alone("mpi", hidden, **environment, **MPI_ON_LOOPBACK)
-
-
-def test_other_transports_point_to_this_one_under_mpis_launchers():
-    assert 'pass transport="mpi"' in libraries.run_alone("auto", PMI_SIZE="2")
-    assert "mpi" not in libraries.run_alone("auto", WORLD_SIZE="2")
