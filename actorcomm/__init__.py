@@ -7,6 +7,7 @@ from actorcomm import errors
 
 if TYPE_CHECKING:
     from actorcomm import compression, optim
+    from actorcomm import ray as ray
     from actorcomm import testing as testing
     from actorcomm.actors import (
         Actor,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
         Evicted,
         Ignore,
         InvalidArgument,
+        JobFailed,
         MailboxFull,
         MembershipChanged,
         Mismatch,
@@ -55,13 +57,14 @@ if TYPE_CHECKING:
     from actorcomm.optim.scaling import LossScale
     from actorcomm.rank.communicator import Communicator
     from actorcomm.rank.connect import connect
+    from actorcomm.spawning.local import spawn
     from actorcomm.storage import has_checkpoint
     from actorcomm.training.sites.arrays import FederatedAveraging, LocalSGD, Round
     from actorcomm.training.trainer import ArrayTrainer, Step
     from actorcomm.training.tuning import Tuning
 else:
     # Names load on first use: a node needs no arrays, and every job waits for its node to start.
-    _PACKAGES = ("compression", "optim", "testing")
+    _PACKAGES = ("compression", "optim", "ray", "testing")
     _HOMES = {
         "ArrayTrainer": "training.trainer",
         "Call": "comm.plan",
@@ -78,6 +81,7 @@ else:
         "connect": "rank.connect",
         "has_checkpoint": "storage",
         "message": "cluster.registry",
+        "spawn": "spawning.local",
     }
 
     def __getattr__(name: str) -> object:
@@ -113,6 +117,7 @@ __all__ = [
     "FederatedAveraging",
     "Ignore",
     "InvalidArgument",
+    "JobFailed",
     "LocalSGD",
     "LossScale",
     "MailboxFull",
@@ -147,4 +152,5 @@ __all__ = [
     "message",
     "optim",
     "run",
+    "spawn",
 ]

@@ -64,6 +64,24 @@ class Drained(SystemExit):
         super().__init__(0)
 
 
+class JobFailed(ActorcommError):
+    """A job that was started from Python did not end well.
+
+    `rank` is the first cause, or None if no rank was. If it raised, `traceback` is its own and
+    `__cause__` a copy of its exception. `results` has what other ranks returned, by rank.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        rank: int | None = None,
+        traceback: str = "",
+        results: Mapping[int, object] | None = None,
+    ) -> None:
+        super().__init__(text)
+        self.rank, self.traceback, self.results = rank, traceback, dict(results or {})
+
+
 class ActorDied(ActorcommError):
     """A call failed because its actor ended, or was not running.
 

@@ -61,6 +61,11 @@ class Delegate:
     def is_cut_off(self) -> bool:
         return self._fate in ("no quorum", "evicted")
 
+    @property
+    def coordinator(self) -> Coordinator | None:
+        """This node's copy, once it is in the job."""
+        return None if self._replica is None else self._replica.coordinator
+
     def found(self, address: Address, joining: Joining) -> Epoch:
         options = self._options
         coordinator = Coordinator(

@@ -17,6 +17,7 @@ from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import ActorDied
 from actorcomm.node.console import Console
+from actorcomm.node.delegate import Delegate
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.participant import Again, Participant
 from actorcomm.node.process import Starter
@@ -50,6 +51,7 @@ class JobRunner:
     def __init__(self, options: NodeOptions, console: Console, start: Starter) -> None:
         self.options, self._console, self._start = options, console, start
         self.roster: Roster | None = None  # of the newest run
+        self.delegate: Delegate | None = None  # likewise
         self.end: End | None = None  # of the newest run, with the words that are still to be said
         self.stopping_with: int | None = None  # the signal for the ranks, once the node stops
         self.was_cut_short = False  # whether a run was going on then
@@ -115,7 +117,7 @@ class JobRunner:
 
     async def _run(self, run: Run) -> None:
         async with self._turn:
-            self.roster = self.end = None
+            self.roster = self.delegate = self.end = None
             try:
                 end = self.end = await self._take_part(run)
             except Exception as error:  # Its ranks and peers are in an unknown state.
@@ -153,7 +155,7 @@ class JobRunner:
             "gate": self._gate,
             "console": self._console,
             "start": self._start,
-            "on_roster": self._take_roster,
+            "on_seated": self._take_seat,
             "on_end": ended.set_result,
         }
         async with Supervisor(
@@ -168,8 +170,8 @@ class JobRunner:
             return end
         raise ActorDied("job", end, delivered=True) if isinstance(end, str) else end
 
-    def _take_roster(self, roster: Roster) -> None:
-        self.roster = roster
+    def _take_seat(self, roster: Roster, delegate: Delegate) -> None:
+        self.roster, self.delegate = roster, delegate
 
 
 class Job(Actor[object]):

@@ -63,7 +63,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
     """Stops by itself on its last order. It cannot be restarted, since ranks die with it.
 
     `gate` is the node's, if other nodes may join there. It keeps the other nodes' gates in
-    `peers`, for the next part. `on_roster` is called once it is in the job, and `on_end` gets the
+    `peers`, for the next part. `on_seated` is called once it is in the job, and `on_end` gets the
     last order, or the crash.
     """
 
@@ -76,13 +76,13 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         gate: Gate | None,
         console: Console,
         start: Starter,
-        on_roster: Callable[[Roster], None],
+        on_seated: Callable[[Roster, Delegate], None],
         on_end: Callable[[End | Again | Reason], None],
     ) -> None:
         self._options, self._keys, self._gate = options, keys, gate
         self._peers, self._was_evicted = peers, was_evicted
         self._console, self._start = console, start
-        self._on_roster, self._on_end = on_roster, on_end
+        self._on_seated, self._on_end = on_seated, on_end
         self._stack = contextlib.AsyncExitStack()
         self._place: _Place | None = None
         self._register: Register | None = None
@@ -156,7 +156,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
             place = self._place
             assert place is not None
             self._is_seated = True
-            self._on_roster(place.ranks.roster)
+            self._on_seated(place.ranks.roster, place.delegate)
             await place.delegate.serve()
         except ActorcommError as error:
             end = End(FAILED if isinstance(error, Disconnected) else REFUSED, (str(error),))

@@ -33,6 +33,7 @@ def spawn_rank(
     ticket: Ticket,
     variables: Mapping[str, str],
     on_exit: Callable[[int], None],
+    descriptors: Sequence[int] = (),
 ) -> Process:
     threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
@@ -40,13 +41,16 @@ def spawn_rank(
     given.pop(LODGING_VARIABLE, None)  # of another node, whose rank has started this one
     given |= {**variables, **options.env}
     environment, rank = defaults | given | ticket.to_environment(), ticket.member.rank
-    return RankProcess(options.command, environment, rank, console, on_exit, options.folder)
+    return RankProcess(
+        options.command, environment, rank, console, on_exit, options.folder, descriptors
+    )
 
 
 class RankProcess:
     """Runs in a process group of its own, which dies with the rank and with the node.
 
-    `on_exit` is called from another thread with the exit code, or minus the signal.
+    `on_exit` is called from another thread with the exit code, or minus the signal. The rank
+    inherits the `descriptors`.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class RankProcess:
         console: Console,
         on_exit: Callable[[int], None],
         folder: str | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         try:
@@ -67,7 +72,7 @@ class RankProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[lifeline],
+                pass_fds=[lifeline, *descriptors],
                 start_new_session=True,
             )
             arm(lifeline, -self._process.pid)

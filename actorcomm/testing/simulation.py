@@ -14,13 +14,13 @@ from actorcomm.protocol.job import Job
 from actorcomm.protocol.messages import Member
 from actorcomm.rank.connect import leave_open_connections
 from actorcomm.rank.venue import assigned_venue
+from actorcomm.spawning.program import as_program
 from actorcomm.testing.courier import PostOffice
 from actorcomm.testing.fabric import Fabric
 from actorcomm.testing.faults import Fault, Freeze, SetLink
 from actorcomm.testing.network import Network
 from actorcomm.testing.node import Node
 from actorcomm.testing.process import Process
-from actorcomm.testing.program import as_program
 from actorcomm.testing.scheduler import Scheduler
 from actorcomm.testing.venue import SimulatedVenue
 from actorcomm.testing.whereabouts import describe
@@ -69,7 +69,7 @@ def simulate(
         raise InvalidArgument(f"faults must be a list, such as [Kill(1, at=0.5)]; got {faults!r}")
     nodes = _node_of_each(ranks)
     simulation = _Simulation(
-        as_program(fn, options),
+        as_program(fn, options, "simulate"),
         Job(len(nodes), require_count("restarts", restarts, 0), nodes),
         network,
         random.Random(require_count("seed", seed, 0)),

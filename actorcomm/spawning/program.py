@@ -9,12 +9,14 @@ from actorcomm.errors import InvalidArgument
 from actorcomm.rank.connect import connect
 
 
-def as_program(fn: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[], Any]:
+def as_program(
+    fn: Callable[..., Any], options: Mapping[str, Any], caller: str
+) -> Callable[[], Any]:
     """A blocking function without arguments, which connects first if `fn` takes `comm`."""
     if unknown := set(options) - set(known := inspect.signature(connect).parameters):
         raise InvalidArgument(
-            f"{min(unknown)!r} is no option of simulate(), nor one of connect()'s: "
-            + ", ".join(known)
+            f"{min(unknown)!r} is no option of {caller}(), nor one of connect()'s: "
+            f"{', '.join(known)}. Bind fn's own arguments with functools.partial or a lambda."
         )
     connect(**options)  # It checks the values, and opens nothing.
     if not _takes_comm(fn):
