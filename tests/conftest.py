@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
     parser.addoption("--schedules", type=int, default=2100, help="that the simulator plays")
     parser.addoption("--huge", action="store_true", help="the largest arrays and jobs")
+    parser.addoption("--slurm", action="store_true", help="start a SLURM cluster, as root")
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
 
 

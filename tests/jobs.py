@@ -110,7 +110,7 @@ class Job:
     """Nodes that share a folder. `script` is what their ranks run."""
 
     def __init__(self, folder, script=()):
-        self.folder, self.nodes, self._script = folder, [], script
+        self.folder, self.nodes, self.script = folder, [], script
         self.address = None  # where the first node listens, in a job from a list of counts
         self.environment = {}  # of all its nodes
 
@@ -133,12 +133,12 @@ class Job:
         """Start the ranks as MPI's users do. With `hosts`, each runs on its own entry."""
         words = []
         for host in hosts or [None] * ranks:
-            words += [":", "-n", 1, *(host.prefix if host else ()), sys.executable, *self._script]
+            words += [":", "-n", 1, *(host.prefix if host else ()), sys.executable, *self.script]
         program = [MPIEXEC, "-iface", "lo", *flags]
         return self.command(*words[1:], environment=MPI_ON_LOOPBACK, program=program)
 
     def add_node(self, ranks, *flags, **where):
-        return self.command("run", "-n", ranks, *flags, *self._script, **where)
+        return self.command("run", "-n", ranks, *flags, *self.script, **where)
 
     def join(self, ranks, *flags, host=None):
         """Add a node that joins the first one, and return it once it is in."""
@@ -285,8 +285,9 @@ def _run_rank(path, name, arguments, options):
 
 
 if __name__ == "__main__":
-    if "PMI_RANK" in os.environ:
+    if "PMI_RANK" in os.environ and MPI_ON_LOOPBACK.items() <= os.environ.items():
         _note_mpich_files()
     result = _run_rank(*json.loads(sys.argv[1]))
-    rank = os.environ.get("ACTORCOMM_RANK") or os.environ["PMI_RANK"]
+    names = ("ACTORCOMM_RANK", "RANK", "PMI_RANK", "SLURM_PROCID")
+    rank = next(os.environ[name] for name in names if name in os.environ)
     Path(f"{rank}.result").write_bytes(pickle.dumps(result))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from actorcomm.cluster.addresses import MAX_PORT, parse_host
 from actorcomm.cluster.embedding import peer_of
 from actorcomm.errors import Disconnected, InvalidArgument
-from actorcomm.protocol.coordinator import MAX_RANKS
 from actorcomm.protocol.joining import Address
 
 STEP_PORTS = range(20000, 29000)  # below torch's usual one, and those that the kernel hands out
@@ -55,6 +54,8 @@ def find_placement() -> Placement | None:
     """None in a job of one."""
     if (launcher := _choose_launcher()) is None:
         return None
+    from actorcomm.protocol.coordinator import MAX_RANKS  # Most ranks need none of a node's code.
+
     size = _number(launcher.size, 1, MAX_RANKS)
     if size == 1 and not _get(launcher.rank):
         return None
@@ -68,22 +69,22 @@ def _choose_launcher() -> _Launcher | None:
     outer = next((each for each in (_OPEN_MPI, _HYDRA, _SRUN) if _get(each.size)), None)
     if outer is _HYDRA and not _get(_HYDRA.local_size) and _get(_SRUN.size) == _get(_HYDRA.size):
         outer = _SRUN  # With --mpi=pmi2, it sets some of Hydra's.
-    given = {
-        name: its for name, its in zip(_PLAIN[:2], outer or _PLAIN, strict=False) if _get(name)
-    }
-    is_lone = _get(_PLAIN.size) == "1" and not _get("TORCHELASTIC_RUN_ID")
-    if outer is None or (len(given) == 2 and not is_lone):
+    if outer is None:
         if _get(_PLAIN.rank):
             _require(_PLAIN.size, because=_PLAIN.rank)
-        if outer is not None and all(_get(name) == _get(its) for name, its in given.items()):
-            return outer  # They only repeat it, and it may know where to meet.
-        return _PLAIN if given else None
-    for name, its in reversed(given.items()):
-        if _get(name) != _get(its):
-            raise Disconnected(
-                f"{_show(name)} contradicts the launcher's {_show(its)}. Unset {name} to join the "
-                f"launcher's other processes, or {outer.size} to leave them out."
-            )
+        return _PLAIN if _get(_PLAIN.size) else None
+    pairs = (_PLAIN.size, outer.size), (_PLAIN.rank, outer.rank)
+    conflicts = [(name, its) for name, its in pairs if _get(name) not in ("", _get(its))]
+    # Many images set these for a job of one, whatever starts them.
+    is_default = _get(_PLAIN.size) == "1" and not _get("TORCHELASTIC_RUN_ID")
+    is_whole = _get(_PLAIN.rank) and _get(_PLAIN.size) and not is_default
+    if is_whole and (conflicts or _get("MASTER_ADDR")):
+        return _PLAIN
+    for name, its in conflicts:
+        raise Disconnected(
+            f"{_show(name)} contradicts the launcher's {_show(its)}. Unset {name} to join the "
+            f"launcher's other processes, or {outer.size} to leave them out."
+        )
     return outer
 
 

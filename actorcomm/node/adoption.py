@@ -5,12 +5,14 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from actorcomm.cluster.embedding import GOODBYE, peer_of
+from actorcomm.cluster.embedding import GOODBYE, PARTING_S, peer_of
 from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import start_thread
 from actorcomm.node.process import arm
@@ -23,6 +25,7 @@ class Adoption:
 
     def __init__(self, pids: Sequence[int], listener: socket.socket) -> None:
         self._processes = [AdoptedProcess(pid, self._is_over) for pid in pids]
+        start_thread(self._limit_parting)
         start_thread(self._accept, listener, dict(zip(pids, self._processes, strict=True)))
 
     def start(
@@ -33,7 +36,14 @@ class Adoption:
         return process
 
     def _is_over(self) -> bool:
-        return all(process.has_ended for process in self._processes)
+        return all(process.ended.is_set() for process in self._processes)
+
+    def _limit_parting(self) -> None:
+        """A node that is cut off would wait for the others, though nobody waits for it."""
+        for process in self._processes:
+            process.ended.wait()
+        time.sleep(PARTING_S / 2)
+        os._exit(FAILED)
 
     @staticmethod
     def _accept(listener: socket.socket, awaited: dict[int | None, "AdoptedProcess"]) -> None:
@@ -60,7 +70,7 @@ class AdoptedProcess:
         self._connection: socket.socket | None = None
         self._ticket: Ticket | None = None
         self._on_exit: Callable[[int], None] | None = None
-        self.has_ended = False
+        self.ended = threading.Event()
         start_thread(self._await_exit)
 
     def attach(self, connection: socket.socket) -> None:
@@ -77,7 +87,7 @@ class AdoptedProcess:
     def signal_group(self, number: int) -> None:
         """Only the rank itself gets it. Its group is the launcher's business."""
         with self._lock, contextlib.suppress(ProcessLookupError):
-            if not self.has_ended:
+            if not self.ended.is_set():
                 signal.pidfd_send_signal(self._pidfd, number)
 
     def _send_ticket(self) -> None:
@@ -103,7 +113,8 @@ class AdoptedProcess:
     def _end(self, code: int) -> None:
         with self._lock:
             if self._on_exit is None:  # The job cannot start without this rank.
+                print(f"[node] process {self.pid} has ended before its job began", file=sys.stderr)
                 os._exit(FAILED)
-            if not self.has_ended:
-                self.has_ended = True
+            if not self.ended.is_set():
+                self.ended.set()
                 self._on_exit(code)

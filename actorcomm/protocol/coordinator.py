@@ -102,6 +102,8 @@ class Coordinator:
             )
         if (self.next_node != FOUNDER and not self._nodes) or self._stopped_by is not None:
             return "the job is ending; start a new one"
+        if joining.first_rank is not None and self.job is not None:
+            return "its ranks are another launcher's, and cannot start again"
         if joining.ranks and (job := self.job) is not None and not job.stopping:
             if not job.can_admit:
                 return (
@@ -299,7 +301,7 @@ class Coordinator:
                 self._end(End(job.exit_code, last_words(job.failures) if job.exit_code else ()))
         elif job is not None and self._is_fragile and any(each.code for each in job.failures):
             self._end(End(FAILED, last_words(job.failures)))
-        elif job is not None and not self._is_fragile:
+        elif job is not None:
             # A launcher may kill what outlives its ranks, which must not cost the rest a quorum.
             for node, joining in list(self._nodes.items()):
                 if joining.first_rank is not None and not job.has_processes_on(node):

@@ -74,6 +74,8 @@ def _keep(key: Placement | None, embed: Callable[[], AbstractContextManager[Tick
     with _embedding:
         if key not in _embedded:
             _embedded[key] = _until_exit.enter_context(embed())
+            if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+                util.Finalize(None, _leave_nodes, exitpriority=0)  # It may skip atexit.
         return _embedded[key]
 
 
@@ -94,8 +96,8 @@ def _require_mpi() -> None:
         join_mpi_world()
     except Unavailable as error:
         raise Unavailable(
-            "mpiexec does not tell its ranks where to meet. Give them MASTER_ADDR and MASTER_PORT, "
-            f"or let them meet through MPI, as that transport would: {error}"
+            "this mpiexec does not tell its ranks where to meet, so give them MASTER_ADDR and "
+            f"MASTER_PORT. Without those they meet through MPI, but {error}"
         ) from None
 
 
@@ -112,7 +114,7 @@ def _call_agent(placement: Placement, timeout: float) -> Store:
         from torch.distributed import TCPStore
 
         limit = datetime.timedelta(seconds=timeout)
-        store: Store = TCPStore(*placement.address, is_master=False, timeout=limit)  # type: ignore[assignment]
+        store: Store = TCPStore(*placement.address, is_master=False, timeout=limit)
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise Disconnected(

@@ -117,7 +117,7 @@ class SocketMeeting(Meeting):
         if 0 <= soft < (needed := 2 * self.size + 256):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
         if (address := self._address) is None:
-            return socket.create_server(self._path, family=socket.AF_UNIX, backlog=BACKLOG)  # type: ignore[arg-type]
+            return socket.create_server(self._path, family=socket.AF_UNIX, backlog=BACKLOG)
         host = LOOPBACK if address.host.lower() == "localhost" else address.host
         # Any other may be a router's, or a name that means loopback only here.
         return listen_at(Address(host if is_loopback(host) else "", address.port))
