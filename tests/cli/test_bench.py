@@ -51,6 +51,13 @@ def test_every_collective_beside_both_peers(bench):
     assert [mean["our_speedup"] for mean in figures["means"]] == pytest.approx(large)
 
 
+def test_every_collective_through_torch(bench):
+    line = "collectives --api torch --sizes 96K --rounds 1 --peers none --json"
+    rows = json.loads(bench(line))["rows"]
+    assert {row["library"] for row in rows} == {"actorcomm backend"}
+    assert {row["collective"] for row in rows} == set(COLLECTIVES)
+
+
 def test_the_table_says_when_mpi_has_another_medium(bench):
     table = bench("broadcast --nodes 2 -n3 --sizes 64K --rounds 1 --peers mpi")
     assert "broadcast: 3 ranks on 2 nodes, shared memory and TCP" in table
@@ -112,6 +119,8 @@ def test_misplaced_missing_and_stale_parts_are_noticed():
         ("barrier --algorithms all", "no choice of algorithm in barrier"),
         ("broadcast --algorithms torus", "each algorithm must be one of"),
         ("broadcast --algorithms auto", "auto needs a rival"),
+        ("reduce --api horovod", "--api must be one of own, torch"),
+        ("reduce --api torch --algorithms all", "--api torch goes with neither"),
         ("reduce --peers nccl", "each peer must be one of"),
         ("reduce --transport udp", "--transport must be one of"),
         ("reduce --nodes 3", "3 nodes need at least 3 ranks"),

@@ -58,8 +58,8 @@ def answer_here(monkeypatch, part, answers):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # from importing its ZeRO
-@pytest.mark.parametrize("part", ["mlp", "zero1"])
-def test_each_other_rival_agrees_with_a_trainer_on_one_rank(part, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("part", ["mlp", "zero1", "ddp-mlp"])
+def test_each_other_rival_agrees_with_our_side_on_one_rank(part, monkeypatch, tmp_path, capsys):
     def make_workload(name):
         torch.manual_seed(0)
         return workloads.on_noise(workloads.GPT(4, 8, 2), 2)
@@ -74,16 +74,19 @@ def test_each_other_rival_agrees_with_a_trainer_on_one_rank(part, monkeypatch, t
     monkeypatch.setattr(contest_rank, "make_workload", make_workload)
     for module in (contest, contest_rank):
         monkeypatch.setattr(module, "RANKS", 1)
-    _, optimizer, target, rival, stage = contest.CONTESTS[part]
+    _, optimizer, target, rival, stage, is_backend = contest.CONTESTS[part]
     with contest_rank.with_trainer(make_workload(part), optimizer, stage) as ours:
         monkeypatch.setenv("ACTORCOMM_RANK", "0")
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         store = f"{tmp_path}/store"
-        with contest_rank.with_rival(make_workload(part), optimizer, stage, store) as theirs:
+        backend = "actorcomm" if is_backend else "gloo"
+        work = make_workload(part)
+        with contest_rank.with_torch(backend, work, optimizer, stage, store) as theirs:
             sides = {contest.OURS: ours, rival: theirs}
             command.train(part, rounds=2, steps=1)
     printed = capsys.readouterr().out
     assert f"beside {rival} on Gloo" in printed
+    assert ("DDP on our backend" in printed) == is_backend
     assert f"target {target:.2f}x" in printed
     assert ("a rank's peak memory" in printed) == (not stage)
 

@@ -24,13 +24,14 @@ def collectives(
     algorithms: options.Algorithms = None,
     as_json: options.Json = False,
     device: options.Device = "cpu",
+    api: options.Api = "own",
 ) -> None:
     """Time all collectives, or some, without restarting the libraries."""
     placement = Placement.on_loopback(ranks, nodes, transport)
     require_choice("--device", device, ("cpu", "cuda"))
     if device == "cuda":
         placement = place_on_gpus(placement, only, algorithms)
-    run_session(placement, only, sizes, rounds, peers, algorithms, as_json)
+    run_session(placement, only, sizes, rounds, peers, algorithms, as_json, api)
 
 
 def command_for(name: str) -> Callable[..., None]:
@@ -44,9 +45,10 @@ def command_for(name: str) -> Callable[..., None]:
         algorithms: options.Algorithms = None,
         as_json: options.Json = False,
         device: options.Device = "cpu",
+        api: options.Api = "own",
     ) -> None:
         collectives(
-            name, ranks, sizes, rounds, peers, transport, nodes, algorithms, as_json, device
+            name, ranks, sizes, rounds, peers, transport, nodes, algorithms, as_json, device, api
         )
 
     return command

@@ -9,10 +9,19 @@ from importlib.util import find_spec
 
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.placement import Placement
-from actorcomm.errors import InvalidArgument, require_choice
+from actorcomm.errors import InvalidArgument, install_command, require_choice
 
+APIS = {"own": "ours", "torch": "our_backend"}  # and their modules among the libraries
 _RANK = ["-m", "actorcomm.cli.bench.collective_rank"]
 _REMEDIES = {"mpi": "pip install mpich mpi4py", "gloo": "pip install torch"}
+
+
+def check_api(api: str, placement: Placement, has_algorithms: bool) -> None:
+    require_choice("--api", api, APIS)
+    if api == "torch" and (placement.gpus or has_algorithms):
+        raise InvalidArgument("--api torch goes with neither --device cuda nor --algorithms")
+    if api == "torch" and find_spec("torch") is None:
+        raise InvalidArgument(f"--api torch needs PyTorch. Run {install_command('torch')}.")
 
 
 def choose_peers(named: Sequence[str] | None, placement: Placement) -> list[str]:
@@ -37,19 +46,19 @@ def choose_peers(named: Sequence[str] | None, placement: Placement) -> list[str]
 
 
 @contextlib.contextmanager
-def start_crews(peers: Sequence[str], placement: Placement) -> Iterator[list[Crew]]:
-    """Ours, and then each peer's."""
+def start_crews(api: str, peers: Sequence[str], placement: Placement) -> Iterator[list[Crew]]:
+    """Ours, through that one of the `APIS`, and then each peer's."""
     ranks = str(placement.ranks)
     setting = [ranks, placement.transport, placement.interface, str(placement.gpus)]
     with contextlib.ExitStack() as stack:
         crews = {}
-        for library in ("ours", *peers):
+        for library in (APIS[api], *peers):
             script = [*_RANK, library, *setting]
             if library == "mpi":
                 commands = [[str(_mpiexec()), "-n", ranks, sys.executable, *script]]
             else:
                 commands = stack.enter_context(placement.commands(script))
-            name = "actorcomm" if library == "ours" else library
+            name = library if library in peers else "actorcomm"
             crews[library] = stack.enter_context(Crew(name, commands))
         for crew in crews.values():
             for _ in range(placement.ranks):

@@ -30,4 +30,10 @@ Algorithms = Annotated[
     str | None,
     typer.Option(help="Compare auto with these of ours, separated by commas, or with all."),
 ]
+Api = Annotated[
+    str,
+    typer.Option(
+        help="own, or torch to time our backend of torch.distributed, by default beside Gloo."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]

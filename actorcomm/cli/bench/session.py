@@ -7,7 +7,7 @@ from actorcomm.cli.bench import report
 from actorcomm.cli.bench.collectives import COLLECTIVES, Collective
 from actorcomm.cli.bench.cuda import caveat_for
 from actorcomm.cli.bench.figures import Row, rows_of
-from actorcomm.cli.bench.lineup import choose_peers, start_crews
+from actorcomm.cli.bench.lineup import check_api, choose_peers, start_crews
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import parse_size
 from actorcomm.cli.bench.turns import Case, Rival, compare
@@ -22,7 +22,10 @@ def run_session(
     peers: str | None,
     algorithms: str | None,
     as_json: bool,
+    api: str = "own",
 ) -> None:
+    check_api(api, placement, algorithms is not None)
+    peers = peers or ("gloo" if api == "torch" else None)
     nbytes = [parse_size(size) for size in sizes.split(",")]
     collectives = _choose_collectives(_words(only), placement.ranks)
     entries: dict[Collective, Sequence[str | None]] = dict.fromkeys(collectives, (None,))
@@ -30,7 +33,7 @@ def run_session(
         entries, peers = _choose_algorithms(_words(algorithms), collectives), peers or "none"
     chosen_peers = choose_peers(None if peers is None else _words(peers), placement)
     rows: list[Row] = []
-    with start_crews(chosen_peers, placement) as (ours, *others):
+    with start_crews(api, chosen_peers, placement) as (ours, *others):
         for collective, names in entries.items():
             rivals = [*(Rival(ours, name) for name in names), *map(Rival, others)]
             fitted = dict.fromkeys(collective.fit(size, placement.ranks) for size in nbytes)

@@ -44,16 +44,12 @@ def fork_ranks(function, size, *arguments, exit_codes=None):
     return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
 
-def init(backend, rank, size, seconds=60, **options):
-    """On a new store in a file."""
-    store = Path(f"{os.getppid()}-{next(_stores)}.store").absolute()
-    timeout = datetime.timedelta(seconds=seconds)
-    dist.init_process_group(backend, f"file://{store}", timeout, size, rank, **options)
-
-
 @contextlib.contextmanager
 def world(backend, rank, size, **options):
-    init(backend, rank, size, **options)
+    """On a new store in a file."""
+    store = Path(f"{os.getppid()}-{next(_stores)}.store").absolute()
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group(backend, f"file://{store}", timeout, size, rank, **options)
     try:
         yield
     finally:

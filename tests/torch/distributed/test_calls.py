@@ -382,6 +382,8 @@ def compare(rank, size):
 
 
 def compare_on_forks():
+    import torch._dynamo  # noqa: F401 (Each rank would, for the functional collectives.)
+
     return fork_ranks(compare, 3)
 
 

@@ -14,24 +14,25 @@ from torch.nn.parallel import DistributedDataParallel
 import actorcomm as ac
 from actorcomm.torch.distributed import BackendError, CodecState, codec_hook
 from tests.jobs import await_mark, die, mark, until
-from tests.torch.distributed.forks import OURS, fork_ranks, init, world
+from tests.torch.distributed.forks import OURS, fork_ranks, world
 
 KILLED = -9
 
 
-def dies_in_backward(rank, size, codec):
+def dies_in_backward(rank, size):
     with world(OURS, rank, size):
-        model = DistributedDataParallel(torch.nn.Linear(600, 600))
-        if codec:
-            model.register_comm_hook(CodecState(codec), codec_hook)
-        for _ in range(2):
+        models = [DistributedDataParallel(torch.nn.Linear(600, 600)) for _ in range(2)]
+        models[1].register_comm_hook(CodecState("fp16"), codec_hook)
+        for model in models * 2:
             model(torch.ones(1, 600)).sum().backward()
-        loss, receiving = model(torch.ones(1, 600)).sum(), dist.irecv(torch.ones(1), tag=5)
+        losses = [model(torch.ones(1, 600)).sum() for model in models]
+        receiving = dist.irecv(torch.ones(1), tag=5)
         dist.barrier()
         if rank == 1:
             die()
-        with pytest.raises(RuntimeError, match="failed: rank 1 "):
-            loss.backward()
+        for loss in losses:
+            with pytest.raises(RuntimeError, match="failed: rank 1 "):
+                loss.backward()
         with pytest.raises(BackendError, match="failed: rank 1 ") as caught:
             receiving.wait()
         assert caught.value.__cause__.lost == (1,)
@@ -67,20 +68,20 @@ def leaves_early(rank, size):
 
 
 def keeps_waiting(rank, size, how):
-    """Rank 2 is late. The one that waits gives up, and nobody is killed."""
+    """Rank 1 is late. The one that waits gives up, and nobody is killed."""
     short, x = datetime.timedelta(seconds=0.3), torch.ones(2)
     with world(OURS, rank, size):
-        group = dist.new_group([0, 2], timeout=short)
+        group = dist.new_group(timeout=short)
         waits = {
             "future": lambda: dist.all_reduce(x, group=group, async_op=True).get_future().wait(),
-            "recv": lambda: dist.recv(x, 2, group),
+            "recv": lambda: dist.recv(x, 1, group),
             "barrier": lambda: dist.barrier(timeout=short),
         }
-        whom = {"future": ", waiting for rank 2", "barrier": ", waiting for ranks 1, 2"}
+        whom = "" if how == "recv" else ", waiting for rank 1"
         dist.barrier()
         if rank == 0:
             began = time.monotonic()
-            with pytest.raises(RuntimeError, match=f"timeout of 0.3 s{whom.get(how, '')}, so"):
+            with pytest.raises(RuntimeError, match=f"timeout of 0.3 s{whom}, so"):
                 waits[how]()
             assert time.monotonic() - began >= 0.3
             mark(how)
@@ -131,27 +132,22 @@ def beside_gloo(rank, size):
         dist.all_reduce(x := torch.ones(2), group=dist.new_group(backend=OURS))
         dist.all_reduce(x)
         assert x.tolist() == [4, 4]
-    if rank == 0:
-        init("gloo", 0, 1)
+    with world("gloo", rank, size):
+        with pytest.raises(ac.InvalidArgument, match="must have all ranks"):
+            dist.new_group([rank], backend=OURS)
         with pytest.raises(ac.InvalidArgument, match="each key of pg_options must be one of"):
             dist.new_group(backend=OURS, pg_options={"on_failure": "shrink"})
-        dist.destroy_process_group()
 
 
-def failures():
+def lose_ranks():
     assert threading.active_count() == psutil.Process().num_threads() == 1  # after the imports
-    for codec in (None, "fp16"):
-        fork_ranks(dies_in_backward, 3, codec, exit_codes=[0, KILLED, 0])
+    fork_ranks(dies_in_backward, 3, exit_codes=[0, KILLED, 0])
     fork_ranks(leaves_early, 3)
-    for how in ("future", "recv", "barrier"):
-        fork_ranks(keeps_waiting, 3, how)
-    fork_ranks(waits_briefly, 2)
-    fork_ranks(beside_gloo, 2)
     return "done"
 
 
-def test_deaths_timeouts_and_departures(jobs):
-    assert jobs.run(failures, 1) == {0: "done"}
+def test_a_rank_that_is_gone_is_named(jobs):
+    assert jobs.run(lose_ranks, 1) == {0: "done"}
 
 
 def starts_again_and_again(port):
@@ -169,6 +165,10 @@ def starts_again_and_again(port):
         with pytest.raises(ac.ActorcommError, match="already connected"), ac.connect():
             pass
         dist.destroy_process_group()
+    for how in ("future", "recv", "barrier"):
+        keeps_waiting(rank, 2, how)
+    waits_briefly(rank, 2)
+    beside_gloo(rank, 2)
     until(lambda: threading.active_count() == 1, "our threads to end")
 
     with ac.connect() as comm:
@@ -178,6 +178,7 @@ def starts_again_and_again(port):
     return totals  # and exits without destroy_process_group
 
 
-def test_every_store_in_one_process_under_our_node(jobs):
-    results = jobs.run(starts_again_and_again, 2, jobs.reserve_port())
+def test_every_store_and_every_timeout_in_one_process(jobs):
+    environment = {"GLOO_SOCKET_IFNAME": "lo"}
+    results = jobs.run(starts_again_and_again, 2, jobs.reserve_port(), environment=environment)
     assert results == {0: [3] * 6, 1: [3] * 6}

@@ -163,7 +163,7 @@ def check_hooks(size):
         assert 0 < (train(model) - exact).norm() < error * moved, codec
         assert state.stats().ratio >= ratio, state.stats()
 
-    # What has arrived and what is still owed add up to all the gradients, though the buckets change.
+    # What has arrived and what is owed add up to all the gradients, though the buckets change.
     (model, state), alone = hooked("topk:fraction=0.1", bucket_cap_mb=0.01), make_model()
     for step in range(STEPS):
         loss_at(model, step).backward()

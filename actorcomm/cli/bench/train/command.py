@@ -16,7 +16,7 @@ from actorcomm.cli.bench.train.footprint import run_footprint
 from actorcomm.errors import InvalidArgument, install_command, require_choice
 
 DEFAULT_PARTS = ("mlp", "gpt", "kills", "balance")
-PARTS = (*DEFAULT_PARTS, "zero1", "zero3", "memory", "bubble")
+PARTS = (*DEFAULT_PARTS, "ddp-mlp", "ddp-gpt", "zero1", "zero3", "memory", "bubble")
 WITHOUT_TORCH = ("kills", "balance")
 OPTIMIZERS = ("sgd", "adam", "adamw")
 
@@ -55,7 +55,7 @@ def train(
     sleep: Sleep = 0.1,
     as_json: options.Json = False,
 ) -> None:
-    """The trainer beside torch's own, what kills and a slow rank cost it, and sharding."""
+    """The trainer and our backend beside torch, the cost of kills and a slow rank, and sharding."""
     if optimizer is not None:
         require_choice("--optimizer", optimizer, OPTIMIZERS)
     figures = {}

@@ -1,4 +1,4 @@
-"""The Trainer and torch's own rival train the same model in turns, in processes of their own."""
+"""We and torch's own rival train the same model in turns, in processes of their own."""
 
 import contextlib
 import statistics
@@ -25,11 +25,16 @@ class Contest(NamedTuple):
     target: float  # our steps a second over the rival's
     rival: str = "DDP"
     zero_stage: int = 0
+    is_backend: bool = (
+        False  # whether our side is the rival's script on our backend, or the Trainer
+    )
 
 
 CONTESTS = {
     "mlp": Contest("mlp", "sgd", 1.2),
     "gpt": Contest("gpt", "adamw", 1.0),
+    "ddp-mlp": Contest("mlp", "sgd", 1.0, is_backend=True),
+    "ddp-gpt": Contest("gpt", "adamw", 1.0, is_backend=True),
     "zero1": Contest("wide gpt", "adam", 1.0, "ZeroRedundancyOptimizer", 1),
     "zero3": Contest("wide gpt", "adam", 1.0, "FSDP2", 3),
 }
@@ -69,6 +74,7 @@ def run_contest(
         "model": contest.model,
         "rival": rival,
         "zero_stage": contest.zero_stage,
+        "is_backend": contest.is_backend,
         "optimizer": optimizer,
         "threads": threads,
         "steps_per_second": rates,

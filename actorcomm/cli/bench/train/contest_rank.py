@@ -1,4 +1,4 @@
-"""One rank of either side of the contest: our Trainer, or its rival on Gloo."""
+"""One rank of either side of the contest: our Trainer, or torch's own on Gloo or on our backend."""
 
 import contextlib
 import itertools
@@ -18,6 +18,7 @@ from actorcomm.cli.bench.train.contest import CONTESTS, OURS, RANKS
 from actorcomm.cli.bench.train.workloads import OPTIMIZERS, Workload, make_workload, mean_loss
 from actorcomm.rank.connect import connect
 from actorcomm.torch import Trainer
+from actorcomm.torch.distributed.group import NAME
 
 
 class Side(NamedTuple):
@@ -49,10 +50,12 @@ def with_trainer(work: Workload, optimizer_name: str, zero_stage: int) -> Iterat
 
 
 @contextlib.contextmanager
-def with_rival(work: Workload, optimizer_name: str, zero_stage: int, store: str) -> Iterator[Side]:
+def with_torch(
+    backend: str, work: Workload, optimizer_name: str, zero_stage: int, store: str
+) -> Iterator[Side]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     rank = int(os.environ["ACTORCOMM_RANK"])
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=RANKS)
     model, optimizer = _distribute(work.model, OPTIMIZERS[optimizer_name], zero_stage)
     shares = torch.arange(len(work.dataset)).view(-1, RANKS, work.samples_per_rank)
     own = itertools.cycle(shares[:, rank])
@@ -117,11 +120,11 @@ def save_weights(name: str, state: Mapping[str, Any], path: str) -> dict[str, An
 def main(library: str, part: str, optimizer: str, threads: str, address: str) -> None:
     torch.set_num_threads(int(threads))
     name, zero_stage = CONTESTS[part].model, CONTESTS[part].zero_stage
-    work = make_workload(name)
+    work, backend = make_workload(name), NAME if library == OURS else "gloo"
     with (
         with_trainer(work, optimizer, zero_stage)
-        if library == OURS
-        else with_rival(work, optimizer, zero_stage, f"{address}.gloo")
+        if library == OURS and not CONTESTS[part].is_backend
+        else with_torch(backend, work, optimizer, zero_stage, f"{address}.store")
     ) as side:
         line = Line.to_benchmark(address)
         for order in line:

@@ -13,9 +13,10 @@ Figures = Mapping[str, Any]
 def print_contest(figures: Figures) -> None:
     rates, by_round = figures["steps_per_second"], figures["speed_by_round"]
     rival, stage = figures["rival"], figures["zero_stage"]
-    sharding = f"zero_stage={stage}, replicas=1, " if stage else ""
+    how = f"zero_stage={stage}, replicas=1, " if stage else ""
+    how += f"{rival} on our backend, " if figures["is_backend"] else ""
     print(
-        f"{figures['model']} with {figures['optimizer']} on {contest.RANKS} ranks, {sharding}"
+        f"{figures['model']} with {figures['optimizer']} on {contest.RANKS} ranks, {how}"
         f"threads={figures['threads']}, beside {rival} on Gloo; median of {len(by_round)} turns"
     )
     _row("steps a second", f"{rates[OURS]:.2f}, and {rival} {rates[rival]:.2f}")
