@@ -62,8 +62,8 @@ spec:
           command:
             - actorcomm
             - run
-            - --ranks=2
-            - --start-ranks=6
+            - --ranks=1 # for each pod, such as its number of GPUs
+            - --start-ranks=3 # in all
             - --listen=0.0.0.0:29500
             - --join=train-0.train,train-1.train,train-2.train
             - --ports=29501-29502
@@ -80,4 +80,4 @@ spec:
               cpu: "2"
               memory: 4Gi
             # limits:
-            #   nvidia.com/gpu: 2
+            #   nvidia.com/gpu: 1

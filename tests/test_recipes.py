@@ -38,7 +38,7 @@ def train_until_told(comm):
         state = {"step": state["step"] + 1, "total": state["total"] + int(total)}
         if ends:
             return state["total"] / state["step"], state["step"], host
-        time.sleep(0.05)
+        time.sleep(0.1)
 
 
 def await_size(job, size):
@@ -70,16 +70,16 @@ def test_the_manifests_pods_outlive_the_first_and_take_in_its_replacement(jobs, 
     pods = name_hosts(tmp_path, network(count), names, is_container=True)
     for pod in pods:
         job.command(*job.script, program=container["command"], host=pod)
-    await_size(job, 6)
+    await_size(job, 3)
     [process_1] = psutil.Process(job.nodes[0].pid).children()
     process_1.send_signal(signal.SIGTERM)
     assert job.nodes[0].exit_code() == 128 + signal.SIGTERM
-    await_size(job, 4)
+    await_size(job, 2)
     job.command(*job.script, program=container["command"], host=pods[0])
-    await_size(job, 6)
+    await_size(job, 3)
     mark(job.folder / "end")
     assert job.exit_codes()[1:] == [0, 0, 0], job.output
-    assert hosts_at_the_end(job) == sorted(["train-0", "train-1", "train-2"] * 2)
+    assert hosts_at_the_end(job) == ["train-0", "train-1", "train-2"]
 
 
 @pytest.fixture

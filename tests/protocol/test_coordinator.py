@@ -233,3 +233,17 @@ def test_the_largest_view_fits_in_a_message():
     causes = tuple((rank, f"was lost with node {MAX_NODES}") for rank in range(MAX_RANKS))
     install = Install(View(10**6, members, (10**6,) * MAX_RANKS), (), causes, timekeeper=0)
     assert len(wire.encode(Deliver(members[:1024], install))) < wire.MAX_MESSAGE_BYTES
+
+
+@pytest.mark.parametrize(("fragile", "codes"), [(False, {0: 0}), (True, {0: 1, 1: 1})])
+def test_a_node_leaves_with_its_last_adopted_rank_and_cannot_return(fragile, codes):
+    def adopting(first_rank):
+        return events.Joining(1, Address("host", 1), NodeTerms(), first_rank, fragile)
+
+    play = Play(min_ranks=1)
+    play.coordinator = Coordinator(NodeTerms(), 2, 0)
+    for node in range(2):
+        play.apply(node, adopting(node))
+    assert "cannot start again" in play.coordinator.objection(adopting(0))
+    play.exit(A, -signal.SIGKILL)
+    assert play.codes == codes

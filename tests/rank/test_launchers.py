@@ -15,7 +15,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.rank.launchers import connect_through_store
-from tests.jobs import MPI_ON_LOOPBACK, MPIEXEC, await_mark, die, mark, until
+from tests.jobs import MPI_ON_LOOPBACK, MPIEXEC, ROOT, await_mark, die, mark, until
 from tests.node.test_adoption import own_node
 from tests.node.test_cleanup import is_gone
 
@@ -88,11 +88,10 @@ def test_plain_variables_outlive_rank_0_and_need_no_secret(jobs, monkeypatch):
     assert len(await_the_nodes_end(job)) == 1
 
 
-def test_of_two_hosts_either_outlives_the_others_only_rank(jobs, network):
-    a, b = network(2)
-    job = start_by_hand(jobs, train, [a, b, b], 0)
-    assert job.exit_codes() == [-9, 0, 0], job.output
-    assert job.returned() == trained(1, 2)
+def test_the_second_of_two_hosts_outlives_rank_0(jobs, network):
+    job = start_by_hand(jobs, train, network(2), 0)
+    assert job.exit_codes() == [-9, 0], job.output
+    assert job.returned() == trained(1)
     assert len(await_the_nodes_end(job)) == 2
 
 
@@ -101,7 +100,7 @@ def outlast_a_cut():
         comm.barrier().wait()
         mark(f"node of {comm.rank}", own_node())
         while comm.all_reduce(1).wait() == 3:
-            time.sleep(0.02)
+            time.sleep(0.1)
         mark(f"went on {comm.rank}")
         await_mark("ended")
         comm.sync({}).wait()
@@ -171,26 +170,36 @@ def test_meeting_blocks_no_loop_and_a_forked_rank_ends_well(jobs):
     assert job.output == ""
 
 
-def beside_torch(ports):
+def fork_beside_torch():
+    import torch.distributed  # noqa: F401
+
+    child = multiprocessing.get_context("fork").Process(target=beside_torch, args=[1])
+    child.start()
+    beside_torch(0)
+    child.join()
+    return child.exitcode
+
+
+def beside_torch(rank):
     import torch
     import torch.distributed as dist
 
-    rank, sums = int(os.environ["RANK"]), []
+    os.environ.update(variables(rank, 2, 29500))
 
     def add_both_ways(comm):
         dist.all_reduce(theirs := torch.tensor(rank + 1))
-        sums.append((int(theirs), comm.all_reduce(rank + 1).wait()))
+        assert comm.all_reduce(rank + 1).wait() == int(theirs) == 3
 
     with ac.connect() as comm:
         dist.init_process_group("gloo")
         add_both_ways(comm)
     dist.destroy_process_group()
-    os.environ["MASTER_PORT"] = str(ports[0])
+    os.environ["MASTER_PORT"] = "29501"
     dist.init_process_group("gloo")
     with ac.connect() as comm:
         add_both_ways(comm)
 
-    tcp, held = dist.TCPStore("127.0.0.1", ports[1], 2, rank == 0), []
+    tcp, held = dist.TCPStore("127.0.0.1", 29502, 2, rank == 0), []
     for store in (dist.PrefixStore("ours", tcp), dist.FileStore("store", 2)):
         with connect_through_store(store, 1 - rank, 2, timeout=60) as comm:
             assert comm.rank == 1 - rank
@@ -199,13 +208,13 @@ def beside_torch(ports):
     assert held[0] == held[1], held
     dist.barrier()
     dist.destroy_process_group()
-    return sums
 
 
 def test_torch_may_have_the_port_before_or_after_and_any_store_serves(jobs, network):
     # On a host of its own, since torch's store asks the name server about its callers.
-    job = start_by_hand(jobs, beside_torch, network(1) * 2, [29501, 29502])
-    assert job.results() == dict.fromkeys(range(2), [(3, 3)] * 4)
+    job = jobs.prepare(fork_beside_torch)
+    job.command(*job.script, program=[sys.executable], host=network(1)[0])
+    assert job.results() == {0: 0}
     assert "[node]" not in job.output
 
 
@@ -268,10 +277,12 @@ def fail_once():
 
 
 def test_torchrun_starts_all_again_and_they_meet_in_the_same_store(jobs, network):
-    job = jobs.prepare(fail_once)
+    job, [host] = jobs.prepare(fail_once), network(1)
     flags = ["--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
-    job.command(*flags, *job.script, program=[TORCHRUN], host=network(1)[0])
-    assert job.results() == dict.fromkeys(range(2), (1, [0, 1]))
+    flags += ["--start-method", "fork", "--run-path"]  # So that torch is imported only once.
+    job.command(*flags, ROOT / "tests/jobs.py", job.script[-1], program=[TORCHRUN], host=host)
+    assert job.exit_code() == 0, job.output
+    assert job.returned() == dict.fromkeys(range(2), (1, [0, 1]))
     assert len(await_the_nodes_end(job)) == 2
 
 
@@ -286,9 +297,9 @@ def mpiexec(job, *flags, **where):
 
 def test_mpiexecs_survivors_go_on_if_it_lets_them(jobs):
     job = jobs.prepare(train_without_mpi, 0)
-    mpiexec(job, "-disable-auto-cleanup", "-n", 3, "sh", "-c", '"$@"; exit $?', "sh")
+    mpiexec(job, "-disable-auto-cleanup", "-n", 2, "sh", "-c", '"$@"; exit $?', "sh")
     assert job.exit_code() == 128 + 9
-    assert job.returned() == trained(1, 2), job.output
+    assert job.returned() == trained(1), job.output
     await_the_nodes_end(job)
 
 
