@@ -71,7 +71,10 @@ class Fleet:
                 self._stop(STOP_S)
                 raise
             self._stop(LAST_RESULTS_S)
-            return Report(founder.report().verdict, self._exits)
+            verdict = founder.report().verdict
+            if verdict.code == 0 and all(each.code for each in self._exits):
+                raise JobFailed("the job has ended well, but all nodes with results were then lost")
+            return Report(verdict, self._exits)
         finally:
             for voter in self._voters:
                 voter.close()
@@ -130,7 +133,8 @@ class Fleet:
                 self._exits += answer.report.exits
                 self._see_off(berth, answer.report.verdict)
                 return
-        berth.call = berth.keeper.listen.remote(self._is_stopping)
+        # A broken connection is no death: Ray calls again until it knows.
+        berth.call = berth.keeper.listen.options(max_task_retries=-1).remote(self._is_stopping)
 
     def _see_off(self, berth: _Berth, verdict: Verdict) -> None:
         if verdict.is_job_over:

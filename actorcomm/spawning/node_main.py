@@ -33,6 +33,7 @@ from actorcomm.node.life import Setup
 from actorcomm.node.options import DEFAULT_JOIN_TIMEOUT_S, NodeOptions
 from actorcomm.node.process import Process, spawn_rank
 from actorcomm.protocol.coordinator import Coordinator
+from actorcomm.protocol.failures import Failure
 from actorcomm.protocol.joining import NodeTerms
 from actorcomm.protocol.orders import REFUSED
 from actorcomm.spawning.papers import Handoff, Loss, Phase, Verdict, append_exit, new_file
@@ -65,11 +66,13 @@ class Runner(JobRunner):
         if (coordinator := self._coordinator) is None:
             return Verdict(code, words)
         failures = coordinator.job.failures if coordinator.job else []
-        is_own_doing = not self.was_cut_short  # Ranks that a signal stops are not to blame.
-        losses = tuple(
-            Loss(each.member, each.cause, is_own_doing and not each.forgiven) for each in failures
-        )
-        return Verdict(code, words, not coordinator.nodes, losses)
+        return Verdict(code, words, not coordinator.nodes, tuple(map(self._as_loss, failures)))
+
+    def _as_loss(self, failure: Failure) -> Loss:
+        is_fatal = not (failure.forgiven or self.was_cut_short)  # A signal is no rank's fault.
+        terms = failure.session.terms
+        shrinks = terms is not None and terms.on_failure == "shrink"
+        return Loss(failure.member, failure.cause, is_fatal, failure.session.stateful or shrinks)
 
     @property
     def _coordinator(self) -> Coordinator | None:
@@ -115,6 +118,7 @@ def main(handoff: Handoff) -> int:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != handoff.parent:
         return 1
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT, and children inherit that.
     charter = handoff.charter
     gate = None if handoff.gate is None else socket.socket(fileno=handoff.gate)
     try:

@@ -2,12 +2,13 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from actorcomm.errors import JobFailed
+from actorcomm.protocol.messages import Member
 from actorcomm.spawning.papers import RAISED, RETURNED, Crash, Exit, Loss, Verdict
 
 
@@ -23,22 +24,27 @@ def conclude(verdict: Verdict, exits: Iterable[Exit]) -> list[Any]:
             crashes[member] = msgspec.msgpack.decode(left[1:], type=Crash)
     if verdict.code == 0:
         return list(results.values())
-
-    fatal = next((i for i, loss in enumerate(verdict.losses) if loss.is_fatal), None)
-    if fatal is None:
-        text = "\n".join(verdict.last_words) or f"the job ended with code {verdict.code}"
-        raise JobFailed(text, results=results)
-
-    def is_cause(loss: Loss) -> bool:
-        return loss.member not in crashes or not crashes[loss.member].is_aftermath
-
-    # A rank that fails on hearing of a loss is not to blame, even if the lost one was replaced.
-    loss = next(filter(is_cause, verdict.losses[fatal::-1]), verdict.losses[fatal])
-    rank, story = loss.member.rank, "\n".join(verdict.last_words)
+    story = "\n".join(verdict.last_words) or f"the job ended with code {verdict.code}"
+    if (loss := _first_cause(verdict.losses, crashes)) is None:
+        raise JobFailed(story, results=results)
+    rank = loss.member.rank
     if (crash := crashes.get(loss.member)) is None:
         raise JobFailed(f"rank {rank} {loss.cause}\n\n{story}", rank, results=results)
     text = f"rank {rank} failed with {crash.summary}\n\n{crash.traceback}\n{story}"
     raise JobFailed(text, rank, crash.traceback, results) from _copy_of(crash)
+
+
+def _first_cause(losses: Sequence[Loss], crashes: Mapping[Member, Crash]) -> Loss | None:
+    fatal = [loss for loss in losses if loss.is_fatal]
+    # A job that outlives kills has failed by a later exception, if there is one.
+    likely = [loss for loss in fatal if loss.member in crashes or not loss.is_survivable] or fatal
+    if not likely:
+        return None
+    # A rank that fails on hearing of a loss is not to blame, even if the lost one was replaced.
+    for loss in losses[losses.index(likely[0]) :: -1]:
+        if loss.member not in crashes or not crashes[loss.member].is_aftermath:
+            return loss
+    return likely[0]
 
 
 def _copy_of(crash: Crash) -> BaseException | None:

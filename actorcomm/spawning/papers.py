@@ -58,6 +58,7 @@ class Loss(Struct, frozen=True):
     member: Member
     cause: str
     is_fatal: bool
+    is_survivable: bool = False  # The job is written to go on without a rank.
 
 
 class Verdict(Struct, frozen=True):

@@ -10,7 +10,7 @@ from typing import IO
 
 import msgspec
 
-from actorcomm.errors import MembershipChanged, StateLost, describe_reason
+from actorcomm.errors import Evicted, MembershipChanged, NoQuorum, StateLost, describe_reason
 from actorcomm.spawning.papers import RAISED, RETURNED, Crash
 from actorcomm.spawning.pickling import dump_result
 from actorcomm.spawning.task import unpack
@@ -59,7 +59,7 @@ def _describe(error: Exception) -> Crash:
         pickled = copy.getvalue()
     except Exception:
         pickled = None
-    is_aftermath = isinstance(error, MembershipChanged | StateLost)
+    is_aftermath = isinstance(error, MembershipChanged | StateLost | Evicted | NoQuorum)
     return Crash(_as_unicode(describe_reason(error)), _as_unicode(trace), pickled, is_aftermath)
 
 

@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -19,18 +20,25 @@ import pytest
 import actorcomm as ac
 from actorcomm.protocol.messages import Member
 from actorcomm.spawning.outcome import conclude
-from actorcomm.spawning.papers import RETURNED, Exit, Loss, Verdict
+from actorcomm.spawning.papers import RAISED, RETURNED, Crash, Exit, Loss, Verdict
 from tests.jobs import ROOT, await_mark, die, sync_until_size, until
 from tests.node.test_cleanup import is_gone
 
 PYTHON = [sys.executable]
-CELL = r"""
+CELL = r"""import contextlib, threading, actorcomm as ac
 class Awkward(Exception):
     def __init__(self, a, b):
         super().__init__(f"{a} \udcff {b}")
 
-def main():
-    raise Awkward(1, 2)
+def main(comm):
+    if comm.rank == 0:
+        comm.barrier().wait()
+        # The others end only after this.
+        raise Awkward(1, 2)
+    comm.barrier().wait()
+    with contextlib.suppress(ac.MembershipChanged):
+        comm.barrier().wait()
+    return threading.Lock() if comm.rank == 1 else "fine"
 """
 ENDLESS = """
 import os, subprocess, threading, time
@@ -153,33 +161,35 @@ def test_the_first_cause_reaches_the_caller_and_not_the_errors_that_follow():
     assert "rank 0 failed with MembershipChanged" in str(error)
 
 
-def test_what_does_not_pickle_is_named_and_the_other_results_are_kept():
-    def main():
-        return threading.Lock() if os.environ["RANK"] == "0" else "fine"
-
-    with pytest.raises(ac.JobFailed, match="What fn returned cannot be sent") as caught:
-        ac.spawn(main, 2)
-    assert (caught.value.rank, caught.value.results) == (0, {1: "fine"})
-
-
-def test_a_cells_exception_that_cannot_be_rebuilt_arrives_as_text_with_its_source(monkeypatch):
+def test_a_cell_whose_exception_and_result_do_not_pickle(monkeypatch, capsys):
     monkeypatch.setitem(linecache.cache, "<cell 1>", (0, None, CELL.splitlines(True), "<cell 1>"))
     exec(compile(CELL, "<cell 1>", "exec"), cell := {"__name__": "__main__"})
     with pytest.raises(ac.JobFailed, match=r"rank 0 failed with Awkward: 1 \\udcff 2") as caught:
-        ac.spawn(cell["main"], 1)
-    assert caught.value.__cause__ is None
-    assert '"<cell 1>", line 7, in main\n    raise Awkward(1, 2)\n' in caught.value.traceback
+        ac.spawn(cell["main"], 3)
+    assert (caught.value.__cause__, caught.value.results) == (None, {2: "fine"})
+    assert '"<cell 1>", line 10, in main\n    raise Awkward(1, 2)\n' in caught.value.traceback
+    assert "[1] What fn returned cannot be sent to the caller" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("victim", "rank"), [("rank 0", 0), ("the node", None)])
-def test_a_death_that_ends_the_job_is_named(victim, rank):
+def test_the_death_of_the_node_is_named():
     def main():
-        os.kill(os.getppid() if rank is None else os.getpid(), signal.SIGKILL)
+        os.kill(os.getppid(), signal.SIGKILL)
         signal.pause()
 
-    with pytest.raises(ac.JobFailed, match=f"^{victim} was killed by SIGKILL") as caught:
+    with pytest.raises(ac.JobFailed, match=r"^the node was killed by SIGKILL$") as caught:
         ac.spawn(main, 1)
-    assert caught.value.rank == rank
+    assert caught.value.rank is None
+
+
+@pytest.mark.parametrize(
+    ("is_survivable", "is_aftermath", "blamed"),
+    [(False, False, 0), (True, True, 0), (True, False, 1)],
+)
+def test_a_kill_is_to_blame_unless_the_job_went_on(is_survivable, is_aftermath, blamed):
+    crash = RAISED + msgspec.msgpack.encode(Crash("Error", "", None, is_aftermath))
+    losses = tuple(Loss(Member(rank, 0), "has died", True, is_survivable) for rank in range(2))
+    with pytest.raises(ac.JobFailed, match=f"^rank {blamed} "):
+        conclude(Verdict(1, (), True, losses), [Exit(Member(1, 0), 1, crash)])
 
 
 def test_a_result_that_the_job_has_gone_on_without_is_left_out():
@@ -219,7 +229,7 @@ def test_the_manuals_script_needs_no_main_guard(jobs, tmp_path):
     code = re.search(r"```py\n(.*?)```", (ROOT / "docs/spawn.md").read_text(), re.S)[1]
     job = run_script(jobs, tmp_path, code)
     assert job.exit_code() == 0, job.output
-    assert job.output.endswith("[30, 30, 30]\n")
+    assert job.output.endswith("[10, 10]\n")
 
 
 def test_a_module_that_spawns_on_import_does_not_do_so_in_every_rank(jobs, tmp_path):
