@@ -6,7 +6,7 @@ GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-gpu test-huge lint simulate soak bench bench-shaped bench-unplugged \
+.PHONY: demo test test-gpu test-huge test-slurm lint simulate soak bench bench-shaped bench-unplugged \
 	bench-fashion clean
 
 demo: $(VENV)/.examples
@@ -24,6 +24,10 @@ test-gpu: $(GPU_VENV)/.gpu
 
 test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_scale.py tests/testing --huge -k "2_gib or 1024"
+
+# It needs root, and Debian's slurm-wlm and munge.
+test-slurm: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/test_recipes.py --slurm
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -35,6 +35,11 @@ def private_config(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("ACTORCOMM_SECRET", raising=False)
 
 
+def pytest_configure():
+    # torch's store looks up the names of loopback addresses, and no test may ask a name server.
+    os.environ["RES_OPTIONS"] = "attempts:0"
+
+
 @pytest.fixture
 def jobs(tmp_path):
     with Launcher(tmp_path) as launcher:
