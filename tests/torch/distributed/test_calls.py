@@ -107,6 +107,10 @@ class Calls:
         )
         return out
 
+    def all_to_all(self):
+        self.call(dist.all_to_all, outs := self.each(0), self.each(4))
+        return outs
+
     def all_to_all_single(self):
         self.call(dist.all_to_all_single, out := self.one(0, self.size), self.one(1, self.size))
         return out
@@ -140,7 +144,7 @@ class Calls:
             op = ops[(turn + number) % len(ops)]
             yield f"{method.__name__} {op}", partial(method, op)
         moves = """broadcast all_gather all_gather_single all_gather_coalesced gather scatter
-            all_to_all_single all_to_all_uneven ring"""
+            all_to_all all_to_all_single all_to_all_uneven ring"""
         yield from ((name, getattr(self, name)) for name in moves.split())
 
 

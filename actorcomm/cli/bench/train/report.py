@@ -25,7 +25,8 @@ def print_contest(figures: Figures) -> None:
     if (memory := figures["memory"]) is not None:
         peaks, most = memory["peak_bytes_per_rank"], memory["target_bytes"]
         both = f"{_mib(peaks[OURS])}, and DDP {_mib(peaks[rival])}"
-        _row("a rank's peak memory", both, f"at most {_mib(most)}", peaks[OURS] <= most)
+        target = "" if figures["is_backend"] else f"at most {_mib(most)}"  # It is the Trainer's.
+        _row("a rank's peak memory", both, target, peaks[OURS] <= most)
         _row("our node, which is not in that", _mib(memory["node_bytes"]))
     elif not stage:
         _row("memory", "only Linux can tell")
