@@ -11,6 +11,7 @@ import pickle
 import re
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -26,6 +27,12 @@ from tests.training.problem import N_SAMPLES, gradients_and_loss, make_params
 
 HERE, DRIVER = Path.cwd(), os.getpid()
 WORKER = {"num_cpus": 2, "num_gpus": 2}
+DOOMED_DRIVER = """
+import os, signal, ray, actorcomm.ray
+driver = os.getpid()
+ray.init()
+actorcomm.ray.run(lambda: os.kill(driver, signal.SIGKILL) or signal.pause(), 1)
+"""
 SETTINGS = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
@@ -106,7 +113,10 @@ class Scenes:
         self._cluster, self.seen = cluster, {}
 
     def play(self, name, action, meanwhile=None):
-        """Keeps what `action` returns or raises, with its output and what `meanwhile` returns."""
+        """Keeps what `action` returns or raises, with its output and what `meanwhile` returns.
+
+        Then Ray must have its resources back, and no node or rank may be left.
+        """
         self.output, outcomes, aside = Transcript(), [], None
 
         def act():
@@ -183,6 +193,7 @@ def main():
             "too few", lambda: run(train, 2, resources_per_rank={"disk": 1}, join_timeout=1)
         )
         scenes.play("Ctrl-C", lambda: run(sleep_until_interrupted, 1))
+        scenes.play("killed", lambda: subprocess.call([sys.executable, "-c", DOOMED_DRIVER]))
         Path("seen.pickle").write_bytes(pickle.dumps(scenes.seen))
     finally:
         ray.shutdown()

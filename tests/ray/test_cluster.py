@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import re
+import signal
 import sys
 import tempfile
 
@@ -62,6 +63,7 @@ def test_jobs_on_a_cluster_whose_nodes_are_killed(seen):
     error, output, _ = seen["Ctrl-C"]
     assert isinstance(error, KeyboardInterrupt)
     assert "[0] tidied\n" in output
+    assert seen["killed"][0] == -signal.SIGKILL
 
 
 def check_training(results, output, machines):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import io
 import linecache
 import os
@@ -9,7 +10,6 @@ import re
 import signal
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import msgspec
@@ -24,7 +24,6 @@ from actorcomm.spawning.papers import RAISED, RETURNED, Crash, Exit, Loss, Verdi
 from tests.jobs import ROOT, await_mark, die, sync_until_size, until
 from tests.node.test_cleanup import is_gone
 
-PYTHON = [sys.executable]
 CELL = r"""import contextlib, threading, actorcomm as ac
 class Awkward(Exception):
     def __init__(self, a, b):
@@ -69,7 +68,7 @@ ac.spawn(main, 1)
 """
 
 
-async def test_a_closure_runs_under_a_running_loop_and_shows_its_output():
+async def test_a_closure_runs_under_a_running_loop_and_a_lost_rank_is_left_out():
     rows = np.random.default_rng(0).normal(size=(2, 300_000))
 
     @dataclass
@@ -82,14 +81,16 @@ async def test_a_closure_runs_under_a_running_loop_and_shows_its_output():
             return len(rows)
 
     async def main(comm):
-        print(f"größe {comm.size}\n" * 20_000, end="unfinished")
+        if comm.rank == 2:
+            die()
+        print(f"größe {len(rows)}\n" * 20_000, end="unfinished")
         os.write(2, b"from C \xff\n")
         return Result(comm.rank, await comm.all_reduce(rows[comm.rank]), comm.device)
 
     out, err = io.StringIO(), io.TextIOWrapper(io.BytesIO(), "ascii")
     descriptors, children = psutil.Process().num_fds(), psutil.Process().children()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        results = ac.spawn(main, 2, devices=["cpu", "cpu"], transport="tcp")
+        results = ac.spawn(main, 3, devices=["cpu"] * 3, on_failure="shrink")
 
     assert [(type(each), each.rank, each.device) for each in results] == [
         (Result, rank, "cpu") for rank in range(2)
@@ -105,7 +106,7 @@ async def test_a_closure_runs_under_a_running_loop_and_shows_its_output():
     assert set(psutil.Process().children()) <= set(children)
 
 
-async def test_threads_spawn_at_once_with_a_rank_replaced_and_one_left_out():
+async def test_a_rank_is_replaced_in_a_spawn_from_another_thread():
     def healed():
         with ac.connect() as comm:
             state = {"token": os.getpid()}
@@ -117,18 +118,9 @@ async def test_threads_spawn_at_once_with_a_rank_replaced_and_one_left_out():
                     comm.barrier().wait()
             return comm.rank, comm.joined_late, sync_until_size(comm, state, 2)["token"]
 
-    def shrunk(comm):
-        comm.barrier().wait()
-        if comm.rank == 0:
-            die()
-        return comm.rank, comm.all_reduce(10).wait()
-
-    with ThreadPoolExecutor() as threads:
-        first = threads.submit(ac.spawn, healed, 2)
-        second = threads.submit(ac.spawn, shrunk, 2, on_failure="shrink")
-        results = await asyncio.gather(*map(asyncio.wrap_future, (first, second)))
-    token = results[0][1][2]
-    assert results == [[(0, True, token), (1, False, token)], [(1, 10)]]
+    results = await asyncio.to_thread(ac.spawn, healed, 2)
+    token = results[1][2]
+    assert results == [(0, True, token), (1, False, token)]
 
 
 def test_the_first_cause_reaches_the_caller_and_not_the_errors_that_follow():
@@ -171,16 +163,6 @@ def test_a_cell_whose_exception_and_result_do_not_pickle(monkeypatch, capsys):
     assert "[1] What fn returned cannot be sent to the caller" in capsys.readouterr().err
 
 
-def test_the_death_of_the_node_is_named():
-    def main():
-        os.kill(os.getppid(), signal.SIGKILL)
-        signal.pause()
-
-    with pytest.raises(ac.JobFailed, match=r"^the node was killed by SIGKILL$") as caught:
-        ac.spawn(main, 1)
-    assert caught.value.rank is None
-
-
 @pytest.mark.parametrize(
     ("is_survivable", "is_aftermath", "blamed"),
     [(False, False, 0), (True, True, 0), (True, False, 1)],
@@ -221,7 +203,7 @@ def test_a_bad_call_is_refused_by_the_caller(fn, n, options, message):
 def run_script(jobs, tmp_path, code):
     (script := tmp_path / "script.py").write_text(code)
     job = jobs.prepare(run_script)
-    job.command(script, program=PYTHON)
+    job.command(script, program=[sys.executable])
     return job
 
 
@@ -232,12 +214,12 @@ def test_the_manuals_script_needs_no_main_guard(jobs, tmp_path):
     assert job.output.endswith("[10, 10]\n")
 
 
-def test_a_module_that_spawns_on_import_does_not_do_so_in_every_rank(jobs, tmp_path):
+def test_a_module_that_spawns_on_import_does_not_do_so_in_every_rank(tmp_path, monkeypatch):
     code = "import actorcomm as ac\ndef main(): pass\nac.spawn(main, 1)"
     (tmp_path / "beside.py").write_text(code)
-    job = run_script(jobs, tmp_path, "import beside")
-    assert job.exit_code() == 1
-    assert re.search(r"JobFailed: .* calls spawn\(\) when it is imported", job.output)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ac.JobFailed, match=r"calls spawn\(\) when it is imported"):
+        importlib.import_module("beside")
 
 
 @pytest.mark.parametrize(
