@@ -141,6 +141,8 @@ def beside_gloo(rank, size):
 
 def lose_ranks():
     assert threading.active_count() == psutil.Process().num_threads() == 1  # after the imports
+    import torch._dynamo  # noqa: F401 (Each rank would, for DDP.)
+
     fork_ranks(dies_in_backward, 3, exit_codes=[0, KILLED, 0])
     fork_ranks(leaves_early, 3)
     return "done"
