@@ -16,6 +16,7 @@ from actorcomm.node.console import STDERR, STDOUT
 from actorcomm.node.options import DEFAULT_GRACE_S
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address
+from actorcomm.spawning.command import command_for
 from actorcomm.spawning.papers import Charter, Exit, Handoff, Phase, Verdict, new_file, read_exits
 
 READ_BYTES = 1 << 20
@@ -62,9 +63,8 @@ class ChildNode:
             handoff = Handoff(charter, os.getpid(), files[0], files[1], files[2], files[3], gate)
             # Ranks must find the modules that this process does, which may include actorcomm.
             path = os.pathsep.join(map(os.path.abspath, sys.path))
-            module = "actorcomm.spawning.node_main"
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, msgspec.json.encode(handoff)],
+                [*command_for("node_main"), msgspec.json.encode(handoff)],
                 bufsize=0,
                 env={**os.environ, "PYTHONPATH": path, **variables},
                 stdin=subprocess.PIPE,

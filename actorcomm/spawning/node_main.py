@@ -8,7 +8,6 @@ import dataclasses
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,6 +35,7 @@ from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.failures import Failure
 from actorcomm.protocol.joining import NodeTerms
 from actorcomm.protocol.orders import REFUSED
+from actorcomm.spawning.command import command_for
 from actorcomm.spawning.papers import Handoff, Loss, Phase, Verdict, append_exit, new_file
 
 PR_SET_PDEATHSIG = 1
@@ -113,7 +113,14 @@ class Runner(JobRunner):
             os.kill(os.getpid(), signal.SIGINT)
 
 
-def main(handoff: Handoff) -> int:
+def main(handoff: str) -> int:
+    try:
+        return _serve(msgspec.json.decode(handoff, type=Handoff))
+    except KeyboardInterrupt:  # No rank runs while the loop has no handler for it.
+        return 128 + signal.SIGINT
+
+
+def _serve(handoff: Handoff) -> int:
     # Unlike a pipe, this is not kept open by a child that the parent has forked.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != handoff.parent:
@@ -123,7 +130,7 @@ def main(handoff: Handoff) -> int:
     gate = None if handoff.gate is None else socket.socket(fileno=handoff.gate)
     try:
         options = NodeOptions(
-            [sys.executable, "-P", "-m", "actorcomm.spawning.rank_main"],
+            command_for("rank_main"),
             charter.ranks,
             charter.restarts,
             listen=None if gate is None else address_of(gate),
@@ -146,10 +153,3 @@ def main(handoff: Handoff) -> int:
     with open(handoff.verdict, "wb") as file:
         file.write(msgspec.msgpack.encode(verdict))
     return verdict.code
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main(msgspec.json.decode(sys.argv[1], type=Handoff)))
-    except KeyboardInterrupt:  # No rank runs while the loop has no handler for it.
-        sys.exit(128 + signal.SIGINT)

@@ -16,7 +16,8 @@ from actorcomm.spawning.pickling import dump_result
 from actorcomm.spawning.task import unpack
 
 
-def main(task: int, outbox: int) -> int:
+def main(*descriptors: str) -> int:
+    task, outbox = map(int, descriptors)
     os.set_inheritable(task, False)
     os.set_inheritable(outbox, False)
     try:
@@ -66,7 +67,3 @@ def _describe(error: Exception) -> Crash:
 def _as_unicode(text: str) -> str:
     """A file's name may hold surrogates, which msgpack refuses."""
     return text.encode(errors="backslashreplace").decode()
-
-
-if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
