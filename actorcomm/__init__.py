@@ -59,6 +59,8 @@ if TYPE_CHECKING:
     from actorcomm.rank.connect import connect
     from actorcomm.spawning.local import spawn
     from actorcomm.storage import has_checkpoint
+    from actorcomm.telemetry.diagnosis import Diagnosis
+    from actorcomm.telemetry.stats import Stats
     from actorcomm.training.sites.arrays import FederatedAveraging, LocalSGD, Round
     from actorcomm.training.trainer import ArrayTrainer, Step
     from actorcomm.training.tuning import Tuning
@@ -69,12 +71,14 @@ else:
         "ArrayTrainer": "training.trainer",
         "Call": "comm.plan",
         "Communicator": "rank.communicator",
+        "Diagnosis": "telemetry.diagnosis",
         "FederatedAveraging": "training.sites.arrays",
         "LocalSGD": "training.sites.arrays",
         "LossScale": "optim.scaling",
         "Operation": "comm.operation",
         "Plan": "comm.plan",
         "Round": "training.sites.arrays",
+        "Stats": "telemetry.stats",
         "Step": "training.trainer",
         "Tuning": "training.tuning",
         "attach": "cluster.attachment",
@@ -109,6 +113,7 @@ __all__ = [
     "Child",
     "Communicator",
     "DeadLetter",
+    "Diagnosis",
     "Disconnected",
     "Down",
     "Drained",
@@ -138,6 +143,7 @@ __all__ = [
     "Round",
     "StartFailed",
     "StateLost",
+    "Stats",
     "Status",
     "Step",
     "Supervisor",

@@ -93,6 +93,10 @@ def describe_tree(top: Supervisor, limit: int = MAX_ACTORS) -> dict[str, Any]:
     return entries[()]
 
 
+def count_restarts(top: Supervisor) -> int:
+    return sum(slot.restarts for _, slot in walk(top._cell))
+
+
 def describe_stacks(top: Supervisor, only: Slot | None = None) -> list[str]:
     """Where each actor is, and each thread. With `only`, that actor and those below it."""
     return cut_lines(_stacks(top, only))

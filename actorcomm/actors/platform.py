@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
@@ -27,8 +27,12 @@ class Platform:
     def running_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
 
-    def now(self) -> float:
-        return time.monotonic()
+    if TYPE_CHECKING:
+
+        def now(self) -> float: ...
+
+    else:
+        now = staticmethod(time.monotonic)  # Every operation reads it twice.
 
     def new_lock(self) -> AbstractContextManager[object]:
         """One that may be held across a wait."""

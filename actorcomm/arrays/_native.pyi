@@ -95,9 +95,15 @@ class Link:
     @property
     def moved(self) -> int: ...
     @property
+    def is_tcp(self) -> bool: ...
+    @property
     def is_severed(self) -> bool:
         """Whether a read or write has found its socket closed. That is never so with pipes."""
     def __new__(cls, fd: int, pipes: object = ..., side: bool = ..., /) -> Link: ...
+    def count_into(self, counters: object, /) -> None:
+        """Four int64: bytes sent and received, reads that were filled, and the nanoseconds from
+        the first byte of each to its last."""
+
     def read(self, target: object, /) -> int: ...
     def write(self, source: object, /) -> int: ...
     def doze(self, reading: bool, writing: bool, /) -> int:
@@ -115,6 +121,9 @@ class Lane:
     link_awake_ns: int  # the same for a wait on links
     @property
     def finished(self) -> int: ...
+    @property
+    def met_ns(self) -> int:
+        """When the newest exchange had all its headers, on the monotonic clock; 0 until then."""
     @property
     def in_progress(self) -> bool: ...
     @property

@@ -12,21 +12,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from actorcomm.arrays.dtypes import BYTE, Array, DType
+from actorcomm.telemetry.counts import Transfers
 
 MAX_CALLER_STREAMS = 16  # A result's memory is kept from reuse until these have passed it.
-
-
-class Transfers(NamedTuple):
-    """Copies in one direction between the host and the GPU."""
-
-    copies: int = 0
-    bytes: int = 0
-    seconds: float = 0.0
 
 
 class _Lease:
@@ -39,6 +32,7 @@ class Gpu:
     def __init__(self, cupy: Any, index: int) -> None:
         self.cupy, self.index = cupy, index
         self.to_host = self.to_device = Transfers()
+        self.bus_id: str = cupy.cuda.runtime.deviceGetPCIBusId(index)
         with self.current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._callers: dict[int, Any] = {}
@@ -154,13 +148,13 @@ class Gpu:
         kind = self.cupy.cuda.runtime.memcpyDeviceToHost
         if seconds := self._cross(target.ctypes.data, source.data.ptr, source.nbytes, kind):
             with self._counting:
-                self.to_host = _counted(self.to_host, source.nbytes, seconds)
+                self.to_host += Transfers(1, source.nbytes, seconds)
 
     def upload(self, target: Any, source: Array) -> None:
         kind = self.cupy.cuda.runtime.memcpyHostToDevice
         if seconds := self._cross(target.data.ptr, source.ctypes.data, source.nbytes, kind):
             with self._counting:
-                self.to_device = _counted(self.to_device, source.nbytes, seconds)
+                self.to_device += Transfers(1, source.nbytes, seconds)
 
     def _allocate(self, nbytes: int) -> Any:
         try:
@@ -188,7 +182,3 @@ class Gpu:
         if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
             streams.append(cuda.Stream.from_external(torch.cuda.current_stream(self.index)))
         return {stream.ptr: stream for stream in streams}
-
-
-def _counted(before: Transfers, nbytes: int, seconds: float) -> Transfers:
-    return Transfers(before.copies + 1, before.bytes + nbytes, before.seconds + seconds)

@@ -42,6 +42,10 @@ class BufferPool:
         """On the same side of the bus."""
         return sides.empty(shape, dtype, True) if sides.on_gpu(other) else self.empty(shape, dtype)
 
+    @property
+    def idle_bytes(self) -> int:
+        return sum(idle.nbytes for idle, _ in self._idle.copy())
+
     def limit_to(self, nbytes: int) -> None:
         """Of idle memory."""
         self._limit_bytes = nbytes
@@ -66,7 +70,7 @@ class BufferPool:
         self._trim()
 
     def _trim(self) -> None:
-        while sum(idle.nbytes for idle, _ in self._idle.copy()) > self._limit_bytes:
+        while self.idle_bytes > self._limit_bytes:
             self._pop()
 
     def _pop(self) -> tuple[Array, float] | None:

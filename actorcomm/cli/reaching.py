@@ -7,10 +7,10 @@ from actorcomm.actors.inspection import say_nearest
 from actorcomm.cluster.addresses import is_ip, parse_address
 from actorcomm.cluster.attachment import attach
 from actorcomm.cluster.beacon import find_beacons
+from actorcomm.cluster.names import ADMIN
 from actorcomm.cluster.secret import find_secret
 from actorcomm.config.wording import printable
 from actorcomm.errors import ActorcommError, InvalidArgument, Refuse
-from actorcomm.node.admin import ADMIN
 from actorcomm.protocol.joining import Address
 
 NAME_S = 3.0

@@ -97,6 +97,10 @@ def run(
             help="When to go on without a silent node.  [default: the ranks' failure_timeout]",
         ),
     ] = None,
+    trace: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a trace of the whole job, for Perfetto."),
+    ] = None,
 ) -> None:
     """Run a Python script, or `-m MODULE`, as supervised ranks on one host or several."""
     if command[0] == "-m":
@@ -119,6 +123,7 @@ def run(
         advertise=None if advertise is None else parse_host("--advertise", advertise),
         ports=None if ports is None else parse_ports("--ports", ports),
         join_timeout=join_timeout,
+        trace=trace,
         terms=NodeTerms(tls, node_timeout, restart_all=restart_all),
         env={} if master_port is None else {"MASTER_PORT": str(master_port)},
         devices=[parse_device("each of --devices", each) for each in devices.split(",")]

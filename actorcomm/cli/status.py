@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -10,14 +11,18 @@ from typing import Annotated, Any
 import typer
 
 from actorcomm.actors import run
+from actorcomm.cli.job_view import gather_job, render_job
 from actorcomm.cli.reaching import ask, find_nodes
 from actorcomm.config.wording import printable
 from actorcomm.errors import ActorcommError
 from actorcomm.node.admin import MAX_RANK_TREES
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address
+from actorcomm.telemetry.wording import table
 
 WATCH_S = 1.0
+MAX_RANK_ROWS = 256
+OTHER_LINES = 14  # on the screen, besides the ranks
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _HEADINGS = ("NAME", "ACTOR", "STATE", "RESTARTS", "MAILBOX", "DEAD LETTERS")
@@ -36,9 +41,11 @@ def status(
     as_json: Annotated[
         bool, typer.Option("--json", help="One line of JSON for each node.")
     ] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Again every second.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="The job alone, again every second.")
+    ] = False,
 ) -> None:
-    """Show a running node's tree, its ranks and its peers."""
+    """Show a running job with what holds it back, and the node's tree."""
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             run(_watch(node, as_json))
@@ -51,8 +58,8 @@ async def _watch(node: str | None, as_json: bool) -> None:
     reports = await _collect(node)
     while True:
         if not as_json:
-            print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="", flush=True)
-        _show(reports, as_json)
+            print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
+        _show(reports, as_json, is_live=True)
         await asyncio.sleep(WATCH_S)
         try:
             reports = await _collect(node)
@@ -61,20 +68,27 @@ async def _watch(node: str | None, as_json: bool) -> None:
 
 
 async def _collect(node: str | None) -> list[Report | ActorcommError]:
+    jobs: dict[str, asyncio.Task[Report]] = {}  # Several nodes of one may run here.
+
     async def report_of(address: Address) -> Report | ActorcommError:
         try:
-            return dict(await ask(address, "status"))
+            report = dict(await ask(address, "status"))
         except ActorcommError as error:
             return error
+        if (part := report["job"]) is not None:
+            if part["id"] not in jobs:
+                jobs[part["id"]] = asyncio.create_task(gather_job(part))
+            report["job"] = await jobs[part["id"]]
+        return report
 
     return await asyncio.gather(*map(report_of, await find_nodes(node)))
 
 
-def _show(reports: list[Report | ActorcommError], as_json: bool) -> bool:
+def _show(reports: list[Report | ActorcommError], as_json: bool, is_live: bool = False) -> bool:
     """Returns whether all nodes answered."""
     answers = [report for report in reports if isinstance(report, dict)]
     if answers:
-        texts = map(json.dumps if as_json else render, answers)
+        texts = map(json.dumps, answers) if as_json else _render_all(answers, is_live)
         print(("\n" if as_json else "\n\n").join(texts), flush=True)
     for error in reports:
         if isinstance(error, ActorcommError):
@@ -82,14 +96,21 @@ def _show(reports: list[Report | ActorcommError], as_json: bool) -> bool:
     return len(answers) == len(reports)
 
 
+def _render_all(reports: list[Report], is_live: bool) -> Iterator[str]:
+    for report in reports:
+        if not (is_live and report["job"] and len(report["tree"]["children"]) == 1):
+            yield render(report)
+    is_fitted = is_live and sys.stdout.isatty()
+    rows = max(4, shutil.get_terminal_size().lines - OTHER_LINES) if is_fitted else MAX_RANK_ROWS
+    for job in {each["job"]["id"]: each["job"] for each in reports if each["job"]}.values():
+        yield render_job(job, rows)
+
+
 def render(report: Report) -> str:
-    rows = [_HEADINGS, *(tuple(map(printable, row)) for row in _rows(report["tree"], ""))]
-    full = [row for row in rows if len(row) > 1]
-    widths = [max(len(row[column]) for row in full) for column in range(len(_HEADINGS))]
     lines = [f"node {report['name']} at {report['address']}, pid {report['pid']}"]
     if report["blocked"]:
         lines.append(f"{report['blocked']}; see `actorcomm stacks`")
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += table([_HEADINGS, *_rows(report["tree"], "")])
     lines.append(f"connected nodes: {', '.join(report['nodes']) or 'none'}")
     return "\n".join(map(printable, lines))
 

@@ -40,6 +40,9 @@ class _Age:
     is_severed: bool = False
 
 
+OnTick = Callable[[list[tuple[Wait, float]]], None]
+
+
 class StallClock:
     """Times waits in ticks, so that the time during which the job is suspended does not count."""
 
@@ -48,11 +51,16 @@ class StallClock:
         self._op_timeout, self._first_notice_s = op_timeout, min(FIRST_NOTICE_S, op_timeout / 2)
         self._ages: dict[tuple[int, Group, int, bool], _Age] = {}
 
+    def seconds_of(self, wait: Wait) -> float:
+        """Of one that the last tick has seen, since it last moved."""
+        return self._ages[_key_of(wait)].ticks * self.tick_s
+
     def tick(self, waits: Iterable[Wait]) -> list[Arrived | Stalled | Severed]:
         older, self._ages = self._ages, {}
         reports: list[Arrived | Stalled | Severed] = []
-        for view, group, exchange, operation, absent, is_moving, severed, retries in waits:
-            key = (view, group, exchange, not absent)
+        for wait in waits:
+            view, group, exchange, operation, absent, is_moving, severed, retries = wait
+            key = _key_of(wait)
             if (age := older.pop(key, None)) is None:  # Most are over by the next tick.
                 self._ages[key] = _Age(self._first_notice_s, is_severed=severed is not None)
                 continue
@@ -75,11 +83,17 @@ class StallClock:
         return [*over, *reports]
 
 
+def _key_of(wait: Wait) -> tuple[int, Group, int, bool]:
+    return wait.view, wait.group, wait.exchange, not wait.absent
+
+
 class Heartbeat(Actor[object]):
     """A restart loses nothing: the link, its unread news and the clock are the supervisor's."""
 
-    def __init__(self, uplink: Uplink, clock: StallClock, observe: Callable[[], list[Wait]]):
-        self._uplink, self._clock, self._observe = uplink, clock, observe
+    def __init__(
+        self, uplink: Uplink, clock: StallClock, observe: Callable[[], list[Wait]], on_tick: OnTick
+    ) -> None:
+        self._uplink, self._clock, self._observe, self._on_tick = uplink, clock, observe, on_tick
 
     async def on_start(self) -> None:
         self.spawn(self._relay_news())
@@ -102,5 +116,6 @@ class Heartbeat(Actor[object]):
     async def _report_stalls(self) -> None:
         while True:
             await asyncio.sleep(self._clock.tick_s)
-            for report in self._clock.tick(self._observe()):
+            for report in self._clock.tick(waits := self._observe()):
                 self._uplink.send(report)
+            self._on_tick([(wait, self._clock.seconds_of(wait)) for wait in waits])

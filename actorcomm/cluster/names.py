@@ -10,6 +10,7 @@ from actorcomm.actors.cell import Cell
 from actorcomm.actors.local import LocalRef
 from actorcomm.errors import InvalidArgument
 
+ADMIN = "#admin"  # the actor by which a node is operated
 MAX_PATH_LENGTH = 1024
 MAX_NODE_LENGTH = 255
 MAX_CACHED = 4096

@@ -27,6 +27,7 @@ class Uplink:
         self.news: deque[News] = deque()
         self.news_arrived = asyncio.Event()
         self.on_probe: Callable[[messages.Probe], None] | None = None
+        self.on_tracing: Callable[[messages.Tracing], None] = lambda _: None
 
     async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
         self._deliver(messages.Install(View(1, (self.member,)), (), ()))
@@ -99,6 +100,8 @@ class NodeUplink(Uplink):
             message = wire.decode(await self._socket.recv(), messages.ToRank)
             if isinstance(message, News):
                 self._deliver(message)
+            elif isinstance(message, messages.Tracing):
+                self.on_tracing(message)
             elif not isinstance(message, messages.Probe):
                 self._answers.put_nowait(message)
             elif self.on_probe is not None:

@@ -49,7 +49,7 @@ class Channel(Sequencer):
             with self._driver:
                 transport, party = self._is_direct and self._transport, self._party
                 if transport and party and not self._queue and not (strict and self.standing.lost):
-                    pattern, ranks = reduction.pattern, party.ranks
+                    pattern, ranks, began = reduction.pattern, party.ranks, self._now()
                     if target is None and pattern.longest <= SMALL_ALL_REDUCE_BYTES:
                         target = self.pool.empty(reduction.shape, reduction.dtype)
                     try:
@@ -58,10 +58,12 @@ class Channel(Sequencer):
                         ):
                             value = target if finish is None else finish(target)
                             sent = pattern.nbytes if len(ranks) > 1 else 0
-                            return Operation(reduction.signature, value, ranks, sent, ALGORITHM)
+                            name = reduction.signature
+                            self._meter.count_direct(name, ALGORITHM, sent, began, transport)
+                            return Operation(name, value, ranks, sent, ALGORITHM)
                         if transport.in_progress:
                             summand = Summand(reduction, source, target, finish)
-                            return self._adopt(_summing(summand, strict, pending))
+                            return self._hand_over(_summing(summand, strict, pending), began)
                     except BaseException as error:
                         summand = Summand(reduction, source, target, finish)
                         self._rescue(error, transport, partial(_summing, summand, strict, pending))
@@ -79,7 +81,7 @@ class Channel(Sequencer):
             if not (transport and shortcut) or self._queue or self._party is not party:
                 return None
             name, header, pattern, shape, dtype, finish, sent, spread = shortcut
-            target, sources = NO_DATA, [*arrays] * spread
+            target, sources, began = NO_DATA, [*arrays] * spread, self._now()
 
             def resumed() -> Task:
                 """The transport stands inside this very move, which the task might not repeat."""
@@ -95,10 +97,11 @@ class Channel(Sequencer):
                 target = self.pool.empty(shape, dtype)
                 if transport.attempt_bare(header, pattern, target, *sources):
                     value = target if finish is None else finish(target)
+                    self._meter.count_direct(name, ALGORITHM, sent, began, transport)
                     return Operation(name, value, party.ranks, sent, ALGORITHM)
                 del party.shortcuts[form]
                 task = resumed()
-                return self._attempt(task, task.begin(party), transport, party, form, arrays)
+                return self._attempt(task, transport, party, form, arrays, began)
             except BaseException as error:
                 self._rescue(error, transport, lambda: _doing(resumed()))
                 raise
@@ -116,10 +119,8 @@ class Channel(Sequencer):
                 is_safe = task.needs == () or not self.standing.lost
                 if transport and party and not self._queue and is_safe:
                     try:
-                        exchange = task.begin(party)
-                        if operation := self._attempt(
-                            task, exchange, transport, party, form, arrays
-                        ):
+                        began = self._now()
+                        if operation := self._attempt(task, transport, party, form, arrays, began):
                             return operation
                     except BaseException as error:
                         self._rescue(error, transport, partial(_doing, task))
@@ -129,14 +130,14 @@ class Channel(Sequencer):
     def _attempt(
         self,
         task: Task,
-        exchange: Exchange,
         transport: Transport,
         party: Party,
         form: Hashable,
         arrays: Sequence[Array],
+        began: float,
     ) -> Operation[Any] | None:
-        if (outcome := transport.attempt(exchange)) is None:
-            return self._adopt(_doing(task)) if transport.in_progress else None
+        if (outcome := transport.attempt(exchange := task.begin(party))) is None:
+            return self._hand_over(_doing(task), began) if transport.in_progress else None
         (pattern, target, sources, finish, _), sent, algorithm, _, _ = outcome
         spread = len(sources) // len(arrays) if arrays and outcome.move is exchange.move else 0
         # A source that had to be converted is not the caller's array.
@@ -146,7 +147,13 @@ class Channel(Sequencer):
             how = exchange.header, pattern, target.shape, target.dtype, finish, sent, spread
             party.shortcuts[form] = Shortcut(task.name, *how)
         value = target if finish is None else finish(target)
+        self._meter.count_direct(task.name, algorithm, sent, began, transport)
         return Operation(task.name, value, party.ranks, sent, algorithm)
+
+    def _hand_over(self, pending: Pending, began: float) -> Operation[Any]:
+        pending.began = began
+        self._meter.count_attempt(began)
+        return self._adopt(pending)
 
     def _rescue(
         self, error: BaseException, transport: Transport, pending: Callable[[], Pending]

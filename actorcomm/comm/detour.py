@@ -26,6 +26,7 @@ from actorcomm.comm.staging import on_side, room_on_side
 from actorcomm.errors import Unavailable
 from actorcomm.schedules.crossing import is_folding_cheaper
 from actorcomm.schedules.pattern import Kind
+from actorcomm.telemetry import ring
 from actorcomm.transports.base import Move
 from actorcomm.transports.carry import Carrier
 from actorcomm.transports.library import Library
@@ -149,7 +150,8 @@ class _Trip:
     ) -> Generator[Request, Any, None]:
         party = self._party
         ranks, place = tuple(party.ranks[each] for each in places), places.index(party.place)
-        party.is_in_library = True
+        party.is_in_library, meter = True, self._pending.operation._meter
+        began = 0.0 if meter is None else meter.now()
         try:
             is_done = party.fabric.run(
                 self._group,
@@ -161,5 +163,7 @@ class _Trip:
             )
         finally:
             party.is_in_library = False
+        if meter is not None:
+            meter.span(ring.Kind.WIRE, library.name, began)
         if not is_done:
             yield Interruption()

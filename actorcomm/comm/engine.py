@@ -41,7 +41,7 @@ class Engine:
         )
         self.waiting_doors: tuple[str, ...] = ()
         self.expects_newcomer = False
-        self._downtime = Downtime(standing, wiring.tell_node)
+        self._downtime = Downtime(standing, wiring.tell_node, wiring.meter)
         self.recalled_links: dict[Group, LinkHistory] = {}  # of restored groups, until made again
         self._channels = {JOB: self.job}
         self._registering = threading.Lock()

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from actorcomm.actors.platform import this_thread
+from actorcomm.telemetry.meter import Meter
 
 T = TypeVar("T", covariant=True)
 
@@ -22,6 +24,7 @@ class Operation(Generic[T]):
 
     __slots__ = (
         "_error",
+        "_meter",
         "_name",
         "_platform",
         "_seen",
@@ -48,6 +51,7 @@ class Operation(Generic[T]):
         self._wakers: list[Callable[[], object]] | None = None
         if not contributors:
             self._wakers, self._platform = [], this_thread.platform
+            self._meter: Meter | None = None  # if it waits for peers, and not for an actor
         self.contributors = contributors
         self.bytes_sent = bytes_sent
         self.algorithm = algorithm
@@ -85,7 +89,12 @@ class Operation(Generic[T]):
             )
 
     def _block(self) -> None:
-        this_thread.platform.wait(self._on_done)
+        if self._wakers is not None:
+            with self._waiting():
+                this_thread.platform.wait(self._on_done)
+
+    def _waiting(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._meter is None else self._meter.blocking()
 
     async def _until_done(self) -> None:
         loop = this_thread.platform.running_loop()
@@ -95,7 +104,11 @@ class Operation(Generic[T]):
             with contextlib.suppress(RuntimeError):  # The waiter's loop has closed.
                 loop.call_soon_threadsafe(done.set)
 
-        await (done.wait() if self._on_done(wake) else asyncio.sleep(0))
+        if self._on_done(wake):
+            with self._waiting():
+                await done.wait()
+        else:
+            await asyncio.sleep(0)
 
     def _on_done(self, wake: Callable[[], object]) -> bool:
         """Arrange a call from the finishing thread. False means that it is done already."""

@@ -27,6 +27,7 @@ from actorcomm.comm.sequencer import MAX_PENDING, Wiring
 from actorcomm.comm.standing import Standing, Verdict
 from actorcomm.errors import ActorcommError, CallTimeout, InvalidArgument, MembershipChanged
 from actorcomm.protocol.messages import LEFT, POST, Group, Member
+from actorcomm.telemetry.ring import Kind
 from actorcomm.transports.courier import Courier, Letter, Mailroom, Route
 
 # The word that a message has arrived takes another way than the news that its receiver has left.
@@ -41,6 +42,7 @@ class _Request:
     tag: int | str
     peer: int | None
     epoch: int
+    began: float
     packed: values.Packed | None = None  # of a send
     marks: Sequence[Any] = ()  # where the caller's streams stood
     own_copy: Callable[[], Any] | None = None  # of a send of GPU arrays to oneself
@@ -64,6 +66,7 @@ class Post:
     ) -> None:
         self._standing, self._wiring, self._op_timeout = standing, wiring, op_timeout
         self._loop, self._inbox = asyncio.get_running_loop(), Inbox()
+        self.meter = wiring.meter
         self._serials = itertools.count()
         self._errands: deque[Callable[[], None]] = deque()
         self._requests: dict[int, _Request] = {}  # all that are not done, oldest first
@@ -113,8 +116,9 @@ class Post:
             operation._seen = True
             raise InvalidArgument(f"{MAX_PENDING} sends and receives are pending; wait for some")
         serial, epoch = next(self._serials), self._standing.syncs_queued
+        operation._meter, began, marks = self.meter, self.meter.now(), this_rank.mark_callers()
         request = self._requests[serial] = _Request(
-            serial, operation, group, tag, peer, epoch, packed, this_rank.mark_callers(), own_copy
+            serial, operation, group, tag, peer, epoch, began, packed, marks, own_copy
         )
         self._run_on_loop(partial(self._start, request))
         if self._closed is not None:
@@ -372,8 +376,12 @@ class Post:
             waiting.remove(request)
             if not waiting:
                 del self._receipts[address]
-        request.packed = None
-        request.operation._finish(value, error)
+        request.packed, operation, meter = None, request.operation, self.meter
+        if error is None:
+            nbytes = operation.bytes_sent if request.taken is None else request.taken.nbytes
+            meter.count(operation._name, "", nbytes, meter.now() - request.began)
+        meter.span(Kind.MESSAGE, operation._name, request.began)
+        operation._finish(value, error)
 
 
 def _read(outline: bytes, data: Array) -> Any:

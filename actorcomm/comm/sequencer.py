@@ -34,6 +34,8 @@ from actorcomm.protocol import messages
 from actorcomm.protocol.messages import JOB, Group, Progress, View
 from actorcomm.schedules.network import LinkHistory, Sample
 from actorcomm.schedules.planner import Planner
+from actorcomm.telemetry.meter import Meter
+from actorcomm.telemetry.ring import Kind
 from actorcomm.transports.assembly import Seating
 from actorcomm.transports.base import Exchange, Outcome, Transport
 from actorcomm.transports.fabric import Fabrics
@@ -51,6 +53,7 @@ class Wiring:
     tell_node: Callable[[messages.ToNode], None]
     leave: Callable[[BaseException | None], None]  # at once with a cause, or when all is done
     fabrics: Fabrics
+    meter: Meter
 
 
 class Sequencer:
@@ -66,6 +69,7 @@ class Sequencer:
         self._released = 0  # exchanges in this view, on transports that have been let go
         self._history = LinkHistory()
         self._reported, self._now = False, this_thread.platform.now
+        self._meter = wiring.meter
         self._closed: ActorcommError | None = None
         self._fusion_limit = FIRST_FUSION_LIMIT
         self._name = exchanges.digest(repr(group).encode()).hex()
@@ -105,7 +109,7 @@ class Sequencer:
 
     def enqueue(self, pending: Pending, first: bool = False) -> Operation[Any]:
         """From any thread, with its epoch and its marks already set."""
-        standing = self.standing
+        standing, pending.operation._meter = self.standing, self._meter
         try:
             standing.syncs_queued += pending.is_sync  # First: Ctrl-C strikes as a call returns.
             self._queue.appendleft(pending) if first else self._queue.append(pending)
@@ -220,8 +224,9 @@ class Sequencer:
         name = f"{self._name}+{self._released}"
         planner, neighbours = Planner(nodes, self._history), [*node_of.values()].count(nodes[place])
         self._party = Party(view, ranks, place, planner, self.pool, self.wiring.fabrics.current)
+        seat = view.number, name, place, ranks, nodes, neighbours
         self._transport = self.wiring.open_transport(
-            Seating(view.number, name, place, ranks, nodes, neighbours, planner, self.pool)
+            Seating(*seat, planner, self.pool, self._meter)
         )
         self._party.is_local = self._transport.is_local
         self._choose_path()
@@ -250,7 +255,9 @@ class Sequencer:
             self.wiring.tell_node(messages.Admit(self._party.view.number, head.request.door))
         if not isinstance(head.request, Exchange):
             return False
-        outcome = self._transport.complete(head.request)
+        began, outcome = self._now(), self._transport.complete(head.request)
+        if self._meter.ring is not None:
+            self._meter.trace_exchange(began, self._transport.met_ns)
         if outcome is not None:
             self._resume(head, outcome)
         return outcome is not None
@@ -288,7 +295,9 @@ class Sequencer:
     def _steps(self, head: Pending, party: Party) -> Steps:
         if party.planner.survey_due:
             yield from survey(party)
-            head.bytes_sent, head.algorithm = 0, ""
+            now, began = self._now(), head.began or 0.0
+            self._meter.count("survey()", "", head.bytes_sent, now - began)
+            head.bytes_sent, head.algorithm, head.began = 0, "", now
         if head.summand is not None and len(self._queue) > 1:
             run = fusion.run_of(list(islice(self._queue, self._fusion_limit)))
             if len(run) > 1:
@@ -322,6 +331,11 @@ class Sequencer:
         ended = [self._queue.popleft() for _ in results]
         if head.is_sync and self.standing.end_sync():
             self.wiring.wake_communicator(None)
+        meter, now = self._meter, self._now()
+        began = now if head.began is None else head.began
+        if meter.ring is not None and head.began is not None:
+            fused = f"{len(ended)} fused, from " * (len(ended) > 1)
+            meter.span(Kind.OPERATION, fused + head.operation._name, began, now)
         for pending, value, share in zip(ended, results, shares, strict=True):
             operation = pending.operation
             if isinstance(value, Raised):
@@ -332,6 +346,9 @@ class Sequencer:
                 round(head.bytes_sent * share),
                 head.algorithm,
             )
+            if pending.procedure is not _release:
+                seconds = (now - began) / len(ended)
+                meter.count(operation._name, head.algorithm, operation.bytes_sent, seconds)
             operation._finish(value)
 
     def _release(self) -> None:

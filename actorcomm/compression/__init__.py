@@ -8,7 +8,7 @@ from actorcomm.compression.powersgd import PowerSGD
 from actorcomm.compression.quantize import OneBit, Quantize
 from actorcomm.compression.randomk import RandomK
 from actorcomm.compression.sparse import Threshold, TopK
-from actorcomm.compression.stats import CodecStats
+from actorcomm.telemetry.counts import CodecStats
 
 __all__ = [
     "BF16",

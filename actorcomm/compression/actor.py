@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from actorcomm.actors import Actor, Worker
+from actorcomm.telemetry.meter import Meter
+from actorcomm.telemetry.ring import Kind
 
 
 class Work:
@@ -35,8 +37,13 @@ class Work:
 class Compressor(Actor[Work]):
     """A restart loses nothing: the worker and the committed memories are the supervisor's."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, meter: Meter) -> None:
+        self._worker, self._meter = worker, meter
 
     async def handle(self, message: Work) -> None:
-        await self._worker.run(message.run)
+        await self._worker.run(self._run, message)
+
+    def _run(self, work: Work) -> None:
+        began = self._meter.now()
+        work.run()
+        self._meter.span(Kind.ENCODE, "codec", began)

@@ -19,7 +19,7 @@ from actorcomm.compression.noise import seed_of
 from actorcomm.compression.norms import energy, is_finite, owe
 from actorcomm.compression.piece import Piece, Rounds, Seat, reduce_dense
 from actorcomm.compression.shipments import Shipper
-from actorcomm.compression.stats import CodecStats
+from actorcomm.telemetry.counts import CodecStats
 
 PIECE_VALUES = 1 << 20
 SUSPECT_SHARE = 1 / 8  # of the largest number of a type

@@ -13,7 +13,6 @@ from actorcomm.node.job import JobRunner
 from actorcomm.node.roster import Entry, Roster
 from actorcomm.node.tree_thread import TreeThread
 
-ADMIN = "#admin"
 PROBE_S = 0.5  # A rank or a loop that takes longer to answer is busy.
 DEFAULT_WAIT_S = 60.0
 MAX_RANK_TREES = 64
@@ -24,9 +23,10 @@ MAX_REQUESTS = 64  # at once
 class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """It travels as a dict."""
 
-    verb: Literal["status", "stacks", "restart", "drain"]
+    verb: Literal["status", "stacks", "restart", "drain", "job", "trace"]
     path: str = ""
     timeout: float = DEFAULT_WAIT_S
+    reader: tuple[str, bool, bool] = ("", False, False)  # the arguments of `Tracer.serve`
 
 
 class Admin(Actor[object]):
@@ -67,6 +67,10 @@ class Admin(Actor[object]):
                     reply.send(await self._restart(path, timeout))
                 case "drain":
                     reply.send(await self._drain(path, timeout))
+                case "job":
+                    reply.send(self._part_in_job())
+                case "trace":
+                    reply.send(self._trace(*request.reader))
         except ActorcommError as error:
             reply.refuse(str(error))
 
@@ -120,7 +124,31 @@ class Admin(Actor[object]):
             "blocked": self._tree.describe_block() if is_blocked else None,
             "tree": tree,
             "nodes": sorted(self._nodes()),
+            "job": self._part_in_job(),
         }
+
+    def _part_in_job(self) -> dict[str, Any] | None:
+        """It asks no rank, so it works however busy they are."""
+        if (
+            self._job is None
+            or (delegate := self._job.delegate) is None
+            or not self._job.is_running
+        ):
+            return None
+        return {
+            "id": delegate.job,
+            "node": delegate.node,
+            "name": self._name,
+            "address": self._address,
+            "peers": [(node, str(address)) for node, address in delegate.other_gates().items()],
+            "ranks": [*map(_describe_rank, self._entries)],
+        }
+
+    def _trace(self, token: str, wants_all: bool, is_last: bool) -> Any:
+        if self._job is None:
+            raise InvalidArgument(f"node {self._name} has no ranks to trace")
+        batch = self._job.traces.tracer.serve(token, wants_all, is_last)
+        return msgspec.to_builtins(batch, builtin_types=[bytes])
 
     async def _tree_of(self, entry: Entry) -> Any:
         try:
@@ -198,3 +226,15 @@ class Admin(Actor[object]):
                 f"{path} has not left in {timeout:g} s. It still will, at its next sync()."
             ) from None
         return f"{path} has left the job"
+
+
+def _describe_rank(entry: Entry) -> dict[str, Any]:
+    total = entry.readings.total(entry.pid) if entry.is_connected else None
+    figures = {"total": total, "recent": total and entry.readings.recent(total)}
+    return {
+        **entry.member._asdict(),
+        "pid": entry.pid,
+        "state": entry.state,
+        "heard_seconds": entry.heard_s,
+        **msgspec.to_builtins(figures, str_keys=True),
+    }

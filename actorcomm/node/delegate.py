@@ -66,6 +66,20 @@ class Delegate:
         """This node's copy, once it is in the job."""
         return None if self._replica is None else self._replica.coordinator
 
+    @property
+    def job(self) -> str:
+        return self._invitation.job
+
+    @property
+    def node(self) -> int:
+        assert self._replica is not None
+        return self._replica.seat.node
+
+    def other_gates(self) -> dict[int, Address]:
+        """Of the job's nodes, by number, as this one reaches them."""
+        seats = () if self._replica is None else self._replica.epoch.seats
+        return {seat.node: self._reach(seat.address) for seat in seats if seat.node != self.node}
+
     def found(self, address: Address, joining: Joining) -> Epoch:
         options = self._options
         coordinator = Coordinator(

@@ -22,6 +22,7 @@ from actorcomm.node.options import NodeOptions
 from actorcomm.node.participant import Again, Participant
 from actorcomm.node.process import Starter
 from actorcomm.node.roster import Roster
+from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol.events import Interrupted
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.orders import End
@@ -79,13 +80,17 @@ class JobRunner:
         )
 
     def open(
-        self, keys: Keys, gate: Gate | None, end_node: Callable[[BaseException | None], None]
+        self, keys: Keys, gate: Gate, end_node: Callable[[BaseException | None], None]
     ) -> None:
-        """On the node's own loop, before the tree starts."""
-        self._keys, self._gate, self._end_node = keys, gate, end_node
+        """On the node's own loop, before the tree starts. `gate` serves the node's actors."""
+        self._keys, self._end_node, self._on_line = keys, end_node, gate.on_line
+        self._gate = gate if self.options.listen else None
         self.loop = asyncio.get_running_loop()
-        if gate is not None:
+        if self._gate is not None:
             gate.answer = gate.own_answer
+        self.traces = TraceDesk(keys.secret, self._other_gates, self._console.say)
+        if self.options.trace is not None:
+            self.traces.open(self.options.trace)
 
     @property
     def is_running(self) -> bool:
@@ -155,6 +160,8 @@ class JobRunner:
             "gate": self._gate,
             "console": self._console,
             "start": self._start,
+            "on_line": self._on_line,
+            "traces": self.traces,
             "on_seated": self._take_seat,
             "on_end": ended.set_result,
         }
@@ -172,6 +179,10 @@ class JobRunner:
 
     def _take_seat(self, roster: Roster, delegate: Delegate) -> None:
         self.roster, self.delegate = roster, delegate
+        self.traces.look_now()
+
+    def _other_gates(self) -> dict[int, Address]:
+        return self.delegate.other_gates() if self.delegate and self.is_running else {}
 
 
 class Job(Actor[object]):

@@ -18,9 +18,10 @@ from actorcomm.cluster.beacon import open_beacon
 from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.listeners import address_of
 from actorcomm.cluster.mesh import Mesh
+from actorcomm.cluster.names import ADMIN
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import StartFailed, SupervisorGaveUp
-from actorcomm.node.admin import ADMIN, Admin
+from actorcomm.node.admin import Admin
 from actorcomm.node.console import Console
 from actorcomm.node.job import JobRunner
 from actorcomm.node.options import NodeOptions
@@ -80,7 +81,8 @@ class Life:
         stack.enter_context(open_beacon(setup.secret, address))
         if self._job is not None:
             gate.answer = Refusal("it has no --listen, so no node can join its job there")
-            self._job.open(keys, gate if options.listen else None, self._end_with_job)
+            self._job.open(keys, gate, self._end_with_job)
+            stack.push_async_callback(self._job.traces.close)
         known = {"name": setup.name, "address": str(gate.address), "nodes": mesh.nodes, "say": say}
         admin = Child("admin", Admin, kwargs=known | {"tree": self.tree, "job": self._job})
         services = Supervisor([admin], max_restarts=ADMIN_RESTARTS_PER_SECOND, period=1.0)

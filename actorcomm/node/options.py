@@ -40,6 +40,7 @@ class NodeOptions:
     shutdown: float | None = None  # between asking the ranks to stop and killing them
     start_ranks: int | None = None
     etcd: EtcdUrl | None = None  # With it, `join` is only for reaching other nodes' actors.
+    trace: str | None = None  # the file for a trace of the whole job
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join and self.etcd is None

@@ -22,6 +22,7 @@ from actorcomm.cluster.etcd.meeting import Leader, Meeting
 from actorcomm.cluster.etcd.register import Record, Register
 from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.cluster.gate import Gate
+from actorcomm.cluster.line import Line
 from actorcomm.cluster.listeners import address_of, listen_for_payloads, reserve_port
 from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
@@ -32,6 +33,7 @@ from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
 from actorcomm.node.roster import Roster
+from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
 from actorcomm.protocol.failures import name_signal
@@ -74,14 +76,16 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         was_evicted: bool,
         keys: Keys,
         gate: Gate | None,
+        on_line: Callable[[Line], None] | None,
         console: Console,
         start: Starter,
+        traces: TraceDesk,
         on_seated: Callable[[Roster, Delegate], None],
         on_end: Callable[[End | Again | Reason], None],
     ) -> None:
         self._options, self._keys, self._gate = options, keys, gate
-        self._peers, self._was_evicted = peers, was_evicted
-        self._console, self._start = console, start
+        self._peers, self._was_evicted, self._on_line = peers, was_evicted, on_line
+        self._console, self._start, self._traces = console, start, traces
         self._on_seated, self._on_end = on_seated, on_end
         self._stack = contextlib.AsyncExitStack()
         self._place: _Place | None = None
@@ -104,6 +108,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
                 self._end = _stopped(number) if number and isinstance(message, Again) else message
                 self.stop()
             case Say(text):
+                self._traces.note(text)
                 self._console.say(text)
             case Interrupted(number) if not self._is_seated:
                 self._post(_stopped(number))
@@ -136,6 +141,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
                     for node, (host, port) in addresses
                 }
                 reachable[own_node] = place.own_address
+                self._traces.look_now()
                 message = Directory(own_node, tuple(reachable.items()))
         if isinstance(message, Event):
             place.delegate.submit(message)
@@ -251,6 +257,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
             own_host,
             self._start,
             console,
+            self._traces,
             self._post,
             self.spawn,
         )
@@ -263,6 +270,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         delegate = Delegate(
             options, keys, gate, invitation, founders_host, self._peers, self._post, arbiter
         )
+        self._stack.push_async_callback(self._traces.tracer.part)
         self._stack.push_async_callback(delegate.close)
         self._stack.push_async_callback(
             ranks.close
@@ -292,6 +300,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         listener = listen_for_payloads(interface, options.advertise, options.ports)
         own = Gate(self._keys, listener, options.line_timeout, self._console.say)
         self._stack.callback(own.close)
+        own.on_line = self._on_line  # The other hosts' `status` and traces come here.
         if gate is not None:
             gate.answer = Redirect(own.address)
         return own

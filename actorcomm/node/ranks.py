@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from actorcomm.cluster import liveness
@@ -18,7 +19,9 @@ from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import Process, Starter
 from actorcomm.node.roster import Roster
 from actorcomm.node.torchrun import torchrun_variables
+from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol import actions, events, messages, orders
+from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
@@ -43,11 +46,12 @@ class Ranks:
         host: str,
         start: Starter,
         console: Console,
+        traces: TraceDesk,
         report: Callable[[events.Event], None],
         spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
     ) -> None:
         self._options, self._job, self._keys, self._console = options, job, keys, console
-        self._has_advised = False
+        self._traces, self._has_advised = traces, False
         self._host, self._start, self._report, self._run = host, start, report, spawn
         # It names the broker's socket, so nodes that share a host cannot use the job's.
         self._id = secrets.token_hex(12)
@@ -103,7 +107,11 @@ class Ranks:
     def forget(self, member: Member, code: int) -> None:
         """Its process has exited."""
         self.roster.note_exit(member, code)
-        self._processes.pop(member, None)
+        self._traces.tracer.drop(member)
+        if (process := self._processes.pop(member, None)) is not None and code:
+            self._traces.tracer.mark(
+                member, process.pid, f"rank {member.rank} {describe_exit(code)}"
+            )
         self._stop_watching(member)
         self._hang_up(member)
         self._doomed.discard(member)
@@ -127,6 +135,8 @@ class Ranks:
 
     async def close(self) -> None:
         self._signal_all(signal.SIGKILL)
+        for member in self._processes:
+            self._traces.tracer.drop(member)
         await asyncio.sleep(0)  # The cancelled watches close their sockets.
         self._switchboard.close()
         self._patchbay.close()
@@ -144,11 +154,14 @@ class Ranks:
         self.roster.note_message(member, message)
         if isinstance(message, messages.Leave):
             self._stop_watching(member)
+            self._traces.tracer.drop(member)
             if member in self._doomed:  # No view change will answer it.
                 self._send(member, messages.Farewell())
         if isinstance(message, messages.Finding):
             self.roster.settle(message)
-        else:
+        elif isinstance(message, messages.Profile):
+            self._traces.hear(member, message)
+        elif not isinstance(message, messages.Reading):
             self._report(events.Heard(member, message))
 
     def _send(self, member: Member, message: messages.ToRank) -> None:
@@ -175,6 +188,8 @@ class Ranks:
             self._hang_up(member)
             self._callers[member], self._members[caller] = caller, member
             self.roster.note_message(member, hello)
+            pid = self._processes[member].pid
+            self._traces.tracer.attend(member, pid, partial(self._send, member))
             self._watches[member] = self._run(self._watch(hello))
 
     def _spawn(self, member: Member) -> None:

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from actorcomm.cluster.dumps import fetch_dump
 from actorcomm.errors import InvalidArgument
+from actorcomm.node.readings import Readings
 from actorcomm.protocol import events, messages, orders
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.messages import Member
 
 POLL_S = 0.02
+BUSY_S = 3.0  # without a reading, of which a rank sends one a second
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +30,8 @@ class Entry:
     has_state: bool = False
     code: int | None = None
     is_behind: bool = False  # It has let a deadline pass, and has not been heard from since.
+    heard_at: float | None = None
+    readings: Readings = field(default_factory=Readings)
 
     @property
     def is_connected(self) -> bool:
@@ -37,8 +42,14 @@ class Entry:
         if self.code is not None:
             return "ended" if self.code == 0 else "failed"
         if self.is_connected:
-            return "busy" if self.is_behind else "running"
+            return "busy" if self.is_behind or (self.heard_s or 0) > BUSY_S else "running"
         return "left" if self.has_left else "starting"
+
+    @property
+    def heard_s(self) -> float | None:
+        """How long ago, while it is connected."""
+        is_known = self.heard_at is not None and self.is_connected
+        return time.monotonic() - (self.heard_at or 0) if is_known else None
 
     def why_unreachable(self) -> str:
         if self.code is not None:
@@ -66,9 +77,12 @@ class Roster:
 
     def note_message(self, member: Member, message: messages.ToNode) -> None:
         if entry := self._entry(member):
-            entry.is_behind = False
-            if isinstance(message, messages.Hello):
+            entry.is_behind, entry.heard_at = False, time.monotonic()
+            if isinstance(message, messages.Reading):
+                entry.readings.add(message)
+            elif isinstance(message, messages.Hello):
                 entry.hello, entry.has_left, entry.has_state = message, False, False
+                entry.readings = Readings()
             elif isinstance(message, messages.Stateful):
                 entry.has_state = True
             elif isinstance(message, messages.Leave):

@@ -182,6 +182,29 @@ class Finding(Message, frozen=True):
     refusal: str | None = None
 
 
+class Reading(Message, frozen=True):
+    """The rank's figures, once a second. Like a `Finding`, it goes no further than the node."""
+
+    figures: Any  # a `RankStats`, which the node looks into only if it is asked
+    steps: int | None  # that a trainer has taken
+
+
+class Profile(Message, frozen=True):
+    """The rank enters or leaves `profile()`. If it has a `path`, its node writes the file."""
+
+    name: str  # the same on all ranks
+    is_on: bool
+    path: str | None = None
+
+
+class Tracing(Message, frozen=True):
+    """Where the rank is to record events from now on, if anywhere."""
+
+    ring: str | None
+    is_answer: bool = False  # to a `Profile`
+    refusal: str | None = None
+
+
 class Probe(Message, frozen=True):
     """An operator's request about the actor at `path`, in the rank that the node calls `title`."""
 
@@ -249,6 +272,6 @@ class Farewell(Message, frozen=True):
 Trouble = Arrived | Stalled | Severed | Wedged
 ToNode = (
     Hello | Report | Break | Knock | Admit | Stateful | Draining | Resumed | Trouble | Note | Leave
-) | Finding
+) | (Finding | Reading | Profile)
 News = Halt | Install | Waiting | Drain | Hurry | CutOff | NoHolder | Note
-ToRank = Welcome | Rejected | Farewell | Probe | News
+ToRank = Welcome | Rejected | Farewell | Probe | Tracing | News

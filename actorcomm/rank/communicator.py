@@ -25,9 +25,10 @@ from actorcomm.compression.codec import Codec
 from actorcomm.compression.reduction import CompressedReducer
 from actorcomm.errors import InvalidArgument, require_count
 from actorcomm.rank.holdings import Restored
+from actorcomm.rank.profiling import Profiling
 from actorcomm.rank.saving import saving
-from actorcomm.rank.stats import Stats
 from actorcomm.rank.tree import RankTree
+from actorcomm.telemetry.stats import Stats
 from actorcomm.transports.memory import shared_empty
 
 State = TypeVar("State")
@@ -298,9 +299,21 @@ class Communicator:
         name_of(resolved)
         return shared_empty(checked, resolved)
 
-    def stats(self) -> Stats:
-        """What this process has measured so far, on top of what it has restored."""
-        return self._tree.holdings.read_stats()
+    def stats(self, *, reset: bool = False) -> Stats:
+        """What this rank has measured, in all its groups. After a `reset`, sums start anew."""
+        return self._tree.gauges.stats(None, reset)
+
+    def gather_stats(self) -> Operation[Stats]:
+        """All members' `stats()` in one, which a diagnosis needs. It is a collective."""
+        return self._start("gather_stats", self._tree.gauges.gathering, None)
+
+    def profile(self, path: str | os.PathLike[str]) -> Profiling:
+        """Trace all ranks within a `with` or `async with`, to a file for Perfetto. All call it.
+
+        The leader's node writes the file, which is whole once the leader has left the block.
+        """
+        is_writer = self._rank == self._engine.job.ranks[0] and not self._custody.newcomer
+        return Profiling(self._tree.profiler, self._tree.perform, path, is_writer)
 
     def _start_on(
         self, arrays: Any, prepare: Callable[..., Task], *arguments: Any

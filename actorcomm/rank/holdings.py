@@ -1,7 +1,7 @@
 """What a rank's communicators hold in common, and how a checkpoint's arrays cross into them."""
 
 import socket
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.compression.keys import Keys
 from actorcomm.compression.stats import Ledger
 from actorcomm.protocol.messages import Group
-from actorcomm.rank.stats import Stats, read_stats
+from actorcomm.rank.counters import Counters
 from actorcomm.storage import Leaf
 
 
@@ -34,19 +34,16 @@ class Holdings:
         self.keys: dict[Group, Keys] = {}  # also of restored groups that have not been made yet
         self.ledger = Ledger()
         self.restored: Restored | None = None
-        self.earlier_stats: Stats | None = None
+        self.earlier = Counters()  # a checkpoint's
+        self.paged = 0, 0  # bytes, in and out
         self.trainers_folders: dict[str, object] = {}  # by real path, with who saves there
-        self._transport, self._paged = transport, (0, 0)
+        self._transport = transport
 
     def keys_of(self, group: Group) -> Keys:
         return self.keys.setdefault(group, Keys())
 
-    def read_stats(self) -> Stats:
-        stats = read_stats(self.earlier_stats, self.ledger.by_codec)
-        return replace(stats, bytes_paged_in=self._paged[0], bytes_paged_out=self._paged[1])
-
     def count_paging(self, bytes_in: int, bytes_out: int) -> None:
-        self._paged = self._paged[0] + bytes_in, self._paged[1] + bytes_out
+        self.paged = self.paged[0] + bytes_in, self.paged[1] + bytes_out
 
     def seat(self) -> str:
         """What this rank's link costs depend on, apart from its node's number."""

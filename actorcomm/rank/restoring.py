@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from actorcomm import storage
 from actorcomm.comm import offers
 from actorcomm.comm.engine import Engine
@@ -19,6 +21,7 @@ from actorcomm.comm.procedure import Interruption, Party, Pending, Raised, Steps
 from actorcomm.compression.keys import Residual, merge
 from actorcomm.errors import CheckpointError
 from actorcomm.protocol.messages import JOB, Group
+from actorcomm.rank.counters import Counters
 from actorcomm.rank.holdings import Holdings, Restored, revive
 from actorcomm.rank.saving import (
     IO_ERRORS,
@@ -27,7 +30,6 @@ from actorcomm.rank.saving import (
     list_problems,
     speaks_for_node,
 )
-from actorcomm.rank.stats import Stats, from_plain
 from actorcomm.schedules.network import LinkHistory
 from actorcomm.storage import Checkpoint, Damaged
 
@@ -50,7 +52,7 @@ class _Share:
     links: dict[Group, LinkHistory]
     residuals: dict[Group, list[Residual]] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
-    stats: Stats | None = None
+    counters: Counters = field(default_factory=Counters)
 
 
 def restoring(engine: Engine, holdings: Holdings, folder: Path) -> Pending:
@@ -118,7 +120,7 @@ def _read(checkpoint: Checkpoint, party: Party, job: Sequence[int]) -> _Share:
     for rank in bequeathers(before, party.ranks, me):
         part = checkpoint.read(f"rank-{rank}")
         if rank == me:
-            share.stats = from_plain(part["stats"])
+            share.counters = msgspec.convert(part["stats"], Counters)
         for each in part["groups"]:
             group, kept = _group(each), [*map(as_residual, each["residuals"])]
             if group == JOB:
@@ -151,8 +153,8 @@ def _group(saved: dict[str, Any]) -> Group:
 def _take_over(
     engine: Engine, holdings: Holdings, party: Party, share: _Share, seats: Sequence[str]
 ) -> None:
-    engine.standing.step, holdings.earlier_stats = share.step, share.stats
-    for codec, stats in share.stats.codecs.items() if share.stats else ():
+    engine.standing.step, holdings.earlier = share.step, share.counters
+    for codec, stats in share.counters.codecs.items():
         holdings.ledger.add(codec, stats)
     for group, residuals in share.residuals.items():
         holdings.keys_of(group).restore(residuals)

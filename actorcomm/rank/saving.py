@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from actorcomm import storage
 from actorcomm.comm import offers
 from actorcomm.comm.engine import Engine
@@ -27,8 +29,8 @@ from actorcomm.errors import (
     require_count,
 )
 from actorcomm.protocol.messages import JOB, Group
+from actorcomm.rank.counters import read_counters
 from actorcomm.rank.holdings import Holdings, adopt, fetch
-from actorcomm.rank.stats import to_plain
 from actorcomm.storage import Draft, Manifest, Seal
 
 MAX_NAMED_PROBLEMS = 3
@@ -85,6 +87,8 @@ class _Save:
         if failure := self._failure(party, (yield from self._tell(problem, party))):
             return (yield from self._fail(party, failure))
         assert self._draft is not None
+        assert self._manifest is not None
+        self._engine.wiring.meter.note_checkpoint(self._manifest.step)
         return self._draft.published
 
     def _write(self, party: Party) -> Steps:
@@ -129,7 +133,7 @@ class _Save:
         self._draft = draft = self._draft or Draft.join(self._folder, name)
         residuals = {JOB: self._holdings.keys_of(JOB).export()} | self._groups
         own = {
-            "stats": to_plain(self._holdings.read_stats()),
+            "stats": self._read_counters(),
             "groups": [
                 {**group._asdict(), "residuals": [each._asdict() for each in kept]}
                 for group, kept in residuals.items()
@@ -147,6 +151,10 @@ class _Save:
                 parts["state"] = self._state
         seals = {part: draft.write(part, value, fetch) for part, value in parts.items()}
         return {part: (seal.bytes, seal.sha256) for part, seal in seals.items()}
+
+    def _read_counters(self) -> object:
+        holdings, meter = self._holdings, self._engine.wiring.meter
+        return msgspec.to_builtins(read_counters(holdings.earlier, holdings.ledger, meter))
 
     def _publish(self) -> None:
         assert self._draft is not None

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from actorcomm.actors import Child, LoopThread, Ref, Supervisor, Worker, call_until_answered
+from actorcomm.actors.platform import this_thread
 from actorcomm.cluster.heartbeat import Heartbeat, StallClock
 from actorcomm.cluster.uplink import NodeUplink, Uplink
 from actorcomm.comm.actor import CommunicatorActor, Submitted
@@ -25,11 +26,14 @@ from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed, descr
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
 from actorcomm.rank.errands import Errands
+from actorcomm.rank.gauges import Gauges
 from actorcomm.rank.holdings import Holdings
 from actorcomm.rank.outreach import Outreach
 from actorcomm.rank.probes import Probes
+from actorcomm.rank.profiling import Profiler
 from actorcomm.rank.section import Section
 from actorcomm.rank.venue import Venue
+from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
 
@@ -48,10 +52,12 @@ class Settings:
 class RankTree:
     """Joins the job, runs our four actors and the user's until told to leave, and leaves.
 
-    `engine`, `supervisor` and `welcome` exist once `joined` is done.
+    `engine`, `gauges`, `profiler`, `supervisor` and `welcome` exist once `joined` is done.
     """
 
     engine: Engine
+    gauges: Gauges
+    profiler: Profiler
     supervisor: Supervisor
     welcome: Welcome
     is_supervised: bool  # by a node of ours, under which a job can outlive this rank
@@ -60,6 +66,7 @@ class RankTree:
         self._venue, self._settings = venue, settings
         self._library = LibraryChoice(settings.terms.transport, venue.open_library)
         self.holdings = Holdings(settings.terms.transport)
+        self.meter = Meter(this_thread.platform.now)
         self.errands = Errands(settings.op_timeout)
         self._communicator: Ref[Any] | None = None
         self._leaving, self._interrupted = asyncio.Event(), asyncio.Event()
@@ -137,6 +144,8 @@ class RankTree:
                 settings = self._settings
                 is_ours = isinstance(uplink, NodeUplink)
                 self.is_supervised = is_ours and settings.terms.transport != "mpi"
+                self.profiler = Profiler(uplink, self.meter, settings.op_timeout)
+                stack.push_async_callback(self.profiler.close)
                 self.welcome = await uplink.join(settings.terms, settings.failure_timeout)
                 workers = {name: Worker(f"actorcomm {name}") for name in _WORKING_ACTORS}
                 stack.callback(_stop_all, workers.values())
@@ -183,7 +192,8 @@ class RankTree:
         terms, session, members = self._settings.terms, self.welcome.session, self.welcome.members
         open_transport = partial(self._venue.open_transport, session, terms.transport)
         fabrics = Fabrics(self._library, tell_node)
-        wiring = Wiring(open_transport, self._wake_communicator, tell_node, self.leave, fabrics)
+        wake, meter = self._wake_communicator, self.meter
+        wiring = Wiring(open_transport, wake, tell_node, self.leave, fabrics, meter)
         standing = Standing(uplink.member, members, terms.on_failure == "shrink", tell_node)
         open_courier = partial(self._venue.open_courier, session, terms.transport)
         self.engine = engine = Engine(standing, wiring, open_courier, self._settings.op_timeout)
@@ -191,7 +201,7 @@ class RankTree:
         # These arguments and the holdings are the supervisor's store: all that must outlive an
         # actor is in them. Models are held weakly, so that one goes when its trainer does.
         stores: list[tuple[str, Any, dict[str, Any]]] = [
-            ("compressor", Compressor, {}),
+            ("compressor", Compressor, {"meter": meter}),
             ("optimizer", Optimizer, {"models": WeakValueDictionary()}),
             ("communicator", CommunicatorActor, {"engine": engine, "group_workers": group_workers}),
         ]
@@ -200,6 +210,9 @@ class RankTree:
             for name, actor, store in stores
         ]
         watched = {"uplink": uplink, "clock": clock, "observe": engine.observe_waits}
+        report = uplink.send if isinstance(uplink, NodeUplink) else None
+        self.gauges = Gauges(engine, self.holdings, lambda: self.supervisor, report)
+        watched["on_tick"] = self.gauges.tick
         children.append(Child("heartbeat", Heartbeat, kwargs=watched))
         section = self._settings.section
         limits = map(section.choose, ("strategy", "max_restarts", "period"))

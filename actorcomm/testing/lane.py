@@ -27,6 +27,8 @@ class SimulatedLane:
     which saves a switch of threads for each packet.
     """
 
+    met_ns = 0  # Only traces need it, and a simulation takes none.
+
     def __init__(
         self,
         process: Process,

@@ -26,6 +26,7 @@ class ModuleReplica(Replica):
     params: Views
     learner: RuleLearner | TorchLearner
     buffers: ModuleBuffers
+    passes = ("forward", "backward")
 
     def __init__(
         self, model: Any, optimizer: Any, scheduler: Any, precision: str, is_exact: bool

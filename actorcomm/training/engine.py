@@ -13,15 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from actorcomm.arrays import values
-from actorcomm.errors import CheckpointError, InvalidArgument, Mismatch, StateLost, require_count
+from actorcomm.errors import (
+    CheckpointError,
+    InvalidArgument,
+    MembershipChanged,
+    Mismatch,
+    StateLost,
+    require_count,
+)
 from actorcomm.optim.learner import copy_beside
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
+from actorcomm.telemetry.stats import Stats
 from actorcomm.training import extra as extras
 from actorcomm.training.averages import swapping_in_averages
 from actorcomm.training.checkpoints import Keeper, Saved, export_model
 from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.options import Options
+from actorcomm.training.recovery import recover
 from actorcomm.training.replay import End, Replay
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script, Waits, block_on, outcome
@@ -97,6 +106,23 @@ class Engine:
             return None
         return block_on(export_model(self._comm, path, self._whole_state()))
 
+    def stats(self, *, reset: bool = False) -> Stats:
+        """As `comm.stats()`, with this trainer's steps as its `training`."""
+        return self._comm._tree.gauges.stats(self._stepper.stopwatch, reset)
+
+    def gather_stats(self) -> Stats:
+        """All ranks' `stats()` in one, whatever dies. All ranks call it, between two steps."""
+        comm, stopwatch = self._comm, self._stepper.stopwatch
+        self._take_state()
+        while not self._replay.is_alone:
+            try:
+                gathering = comm._start("gather_stats", comm._tree.gauges.gathering, stopwatch)
+                stats: Stats = gathering.wait()
+                return stats
+            except MembershipChanged:
+                block_on(recover(comm))
+        return self.stats()
+
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it, the model has the weights that `AveragedAdam` has averaged. All that it had
@@ -168,6 +194,7 @@ class Engine:
 
     def _steps(self, kind: type[BaseStep[Any]], source: Source, end: End) -> Iterator[Any]:
         stepper = self._stepper
+        stepper.stopwatch.stop()
         with contextlib.closing(source):
             while True:
                 if not self._is_synced:
@@ -211,6 +238,7 @@ class Engine:
             log.warning("rank %d evaluates alone, since the others kept no result", comm.rank)
         dealer = self._stepper.pacer.last_dealer
         size = size or options.micro_batch or self._stepper.pacer.even_share
+        self._stepper.stopwatch.enter("evaluation")
         with contextlib.closing(open_source(size)) as source, self._replica.evaluating():
             how = replace(dealer, micro_batch=size), measure, options.reproducible
             result = block_on(
@@ -218,6 +246,7 @@ class Engine:
                     None if replay.is_alone else self._stepper.evaluate
                 )
             )
+        self._stepper.stopwatch.enter("other")
         if self._is_synced and not replay.is_behind:
             replay.keep(result)
         return result
@@ -271,8 +300,11 @@ class Engine:
         """If it is time. Returns whether this rank may drain."""
         if self._keeper is None:
             return True
-        step = self._stepper.cursor.step
-        return (yield from self._keeper.at_boundary(step, self._snapshot, is_last))
+        step, stopwatch = self._stepper.cursor.step, self._stepper.stopwatch
+        stopwatch.enter("checkpoint")
+        may_drain = yield from self._keeper.at_boundary(step, self._snapshot, is_last)
+        stopwatch.enter("other")
+        return may_drain
 
     def _export(self) -> dict[str, Any]:
         """What goes into checkpoints too, so later releases must go on reading it."""

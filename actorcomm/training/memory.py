@@ -1,25 +1,22 @@
 """How full this rank's memory is, and giving back what pools hold."""
 
-import contextlib
 import ctypes
 import gc
 import logging
 import math
-import resource
+import os
 import sys
-from pathlib import Path
-
-import psutil
+from collections.abc import Mapping
 
 from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.pool import BufferPool
+from actorcomm.telemetry.machine import host_pressure
 
 log = logging.getLogger("actorcomm")
 
 CHECK_INTERVAL_S = 5.0
 TRIM_BYTES = 16 << 20
-CGROUPS = Path("/sys/fs/cgroup")
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)  # It is glibc's.
 
 
@@ -30,23 +27,17 @@ def utilisation(on_gpu: bool) -> float:
         with gpu.current():
             free, total = gpu.cupy.cuda.runtime.memGetInfo()
         return float(1 - free / total)
-    machine, (limit, _) = psutil.virtual_memory(), resource.getrlimit(resource.RLIMIT_AS)
-    own = 0 if limit == resource.RLIM_INFINITY else psutil.Process().memory_info().vms / limit
-    return float(max(1 - machine.available / machine.total, own, *_of_cgroups()))
+    return host_pressure(os.getpid())
 
 
-def _of_cgroups() -> list[float]:
-    """Of this process's in version 2, and of those above it that have a limit."""
-    shares = []
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        for folder in (CGROUPS / each for each in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                limit = int((folder / "memory.max").read_text())
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / "memory.current").read_text()) - int(stat["inactive_file"])
-                shares.append(used / limit)
-    return shares
+def bytes_in(state: object) -> int:
+    """Of the arrays and tensors in nested dicts, lists and tuples."""
+    if isinstance(state, Mapping):
+        state = [*state.values()]
+    if isinstance(state, list | tuple):
+        return sum(map(bytes_in, state))
+    is_sparse = getattr(state, "is_sparse", False)
+    return 0 if is_sparse else int(getattr(state, "nbytes", 0))
 
 
 def release(pool: BufferPool) -> None:

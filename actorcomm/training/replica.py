@@ -11,6 +11,7 @@ from actorcomm.arrays import _native
 from actorcomm.arrays.dtypes import Array
 from actorcomm.optim.learner import Learner
 from actorcomm.optim.rules import Rule
+from actorcomm.telemetry.figures import Part
 
 Context = contextlib.AbstractContextManager[object]
 
@@ -50,6 +51,7 @@ class Replica(ABC):
     buffers = Buffers()
     smallest_batch = 1
     on_gpu = False
+    passes: tuple[Part, Part] = ("compute", "compute")  # before and after a loss is given
 
     @abstractmethod
     def trained(self) -> Mapping[str, Array]:

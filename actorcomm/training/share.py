@@ -9,6 +9,7 @@ from typing import Any
 from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
 from actorcomm.errors import InvalidArgument, require_number
+from actorcomm.telemetry.stopwatch import Stopwatch
 from actorcomm.training.batches import Dealer
 from actorcomm.training.pacing import Pacer
 from actorcomm.training.replica import Replica
@@ -33,9 +34,11 @@ class Share:
         cursor: Cursor,
         span: Span,
         loss_scale: float,
+        stopwatch: Stopwatch,
     ) -> None:
         self.replica, self.source, self.pacer, self.dealer = replica, source, pacer, dealer
         self.cursor, self.span, self.loss_scale = cursor, span, loss_scale
+        self._stopwatch = stopwatch
         self.rows: dict[range, list[float]] = {}  # for the tally, of each piece that is begun
         self.seed = 0  # of the open micro-batch
         self.loss_factor = loss_scale  # for its backward
@@ -79,10 +82,12 @@ class Share:
                 "is torn. Let it exit: the others compute its share."
             )
         checked = len(self._open[1]) if weight is None else require_weight(weight)
+        self._stopwatch.counts_tokens |= weight is not None
         return checked if self._open[1] else 0.0
 
     def begin(self, weight: float) -> None:
         """The open micro-batch's gradients follow, through `add`, and then `end`."""
+        self._stopwatch.enter(self.replica.passes[1])
         proportion = weight / len(self.span.positions)
         early, late = (proportion, 1.0) if self.sink.weighs_loss else (1.0, proportion)
         self.loss_factor, self._factor = early * self.loss_scale, late / self.loss_scale
@@ -104,6 +109,7 @@ class Share:
         self._open, self._is_torn = None, False
         self.leave()
         self.sink.end()
+        self._stopwatch.enter("other")
 
     def leave(self) -> None:
         """Undo what surrounds a micro-batch, such as autocast."""
@@ -122,6 +128,7 @@ class Share:
 
     def forget(self) -> None:
         """All that it has computed."""
+        self._stopwatch.discard_work()
         self.replica.buffers.reset()
         self.rows, self._queue, self._open, self._is_torn = {}, deque(), None, False
 
@@ -129,7 +136,9 @@ class Share:
         """A rank that has no sample of a micro-batch must compute one, which has no weight."""
         self._began, (piece, whole) = this_thread.platform.now(), self._queue[0]
         own = self.sink.narrow(whole)
+        self._stopwatch.enter("data")
         item = self.source.load(micro := MicroBatch(self.cursor.epoch, own or whole[:1]))
+        self._stopwatch.enter(self.replica.passes[0])
         self._open, self.seed = (piece, own), self.source.sampling.seed_for("compute", micro)
         self._queue.popleft()
         self.replica.buffers.rewind()

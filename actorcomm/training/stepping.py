@@ -19,13 +19,14 @@ from actorcomm.optim.actor import Export, Import, Register, Update
 from actorcomm.optim.learner import Learner
 from actorcomm.optim.scaling import Scale
 from actorcomm.rank.communicator import Communicator
+from actorcomm.telemetry.stopwatch import Stopwatch
 from actorcomm.training.batches import Dealer, Shares
 from actorcomm.training.checkpoints import Keeper, OwnShards, Saved
 from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.flight import Flight
 from actorcomm.training.gradients import FIXED_RANGE, GradientSum
-from actorcomm.training.memory import Watch
+from actorcomm.training.memory import Watch, bytes_in
 from actorcomm.training.options import Options
 from actorcomm.training.pacing import Pacer, Teams
 from actorcomm.training.recovery import cover
@@ -40,6 +41,7 @@ from actorcomm.training.tally import Tally
 log = logging.getLogger("actorcomm")
 
 DOOR = "a step of trainer"
+WEIGHING_INTERVAL_S = 10.0
 
 Check = Callable[[Mapping[str, Any]], None]  # refuses the state in a checkpoint of another model
 
@@ -77,7 +79,9 @@ class Stepper:
         self.unfinished: int | None = None  # a step that has begun, and not committed
         self.failure = ""  # why that cannot go on
         self.sums = self._new_sums()
-        self._updates = 0
+        self.stopwatch = Stopwatch(comm._tree.meter)
+        self._updates, self._weighs_at = 0, 0.0
+        self._weight = 0.0  # of the last step
         self._watch = Watch(comm._engine.pool, options.release_above)
         if options.pool_bytes is not None:
             comm._engine.pool.limit_to(options.pool_bytes)
@@ -89,7 +93,9 @@ class Stepper:
     def begin(self, kind: type[BaseStep[Any]], source: Source, span: Span) -> BaseStep[Any]:
         self._watch.look(self._replica.on_gpu)
         cursor, dealer = self.cursor, self.pacer.dealer(self.cursor.step)
-        share = Share(self._replica, source, self.pacer, dealer, cursor, span, self.scale.value)
+        self.stopwatch.begin_step(cursor.step)
+        scale, stopwatch = self.scale.value, self.stopwatch
+        share = Share(self._replica, source, self.pacer, dealer, cursor, span, scale, stopwatch)
         self.unfinished = cursor.step
         return kind(share, partial(self._run, share))
 
@@ -117,6 +123,16 @@ class Stepper:
     def load_model(self, state: Mapping[str, Any]) -> Waits[None]:
         yield from outcome(self.ask(Import(self.model, state["learner"])))
         self._replica.load_rest(state["rest"])
+
+    def memory(self) -> dict[str, int]:
+        """Bytes by kind, between two steps."""
+        kinds = {
+            "parameters": self._replica.params,
+            "gradients": (self.sums.own, self.sums.total),
+            "optimizer": self._replica.learner.export()["moments"],
+            "residuals": self.feedback.memories,
+        }
+        return {kind: bytes_in(state) for kind, state in kinds.items()}
 
     def shards(self) -> OwnShards | None:
         """What a checkpoint needs of this rank in particular."""
@@ -146,6 +162,12 @@ class Stepper:
 
     # A step.
 
+    def note_end(self, index: int, samples: int, own_samples: int, weight: float) -> None:
+        self.stopwatch.end_step(index, samples, own_samples, weight)
+        self._comm._tree.gauges.stopwatch = self.stopwatch
+        if (now := this_thread.platform.now()) >= self._weighs_at:
+            self._weighs_at, self.stopwatch.memory = now + WEIGHING_INTERVAL_S, self.memory()
+
     def _new_sums(self) -> GradientSum:
         trained, is_exact = self._replica.trained(), self._options.reproducible
         return GradientSum(trained, self._comm.shared_empty, is_exact)
@@ -159,6 +181,9 @@ class Stepper:
             yield from self._take(share, step)
             self.pacer.last_step_s = this_thread.platform.now() - began
             self.unfinished = None
+            if self.cursor != share.cursor:
+                own = sum(map(len, share.rows))
+                self.note_end(step.index, len(share.span.positions), own, self._weight)
             vars(share).pop("sink", None)  # The step may live on, but not its gradients.
         except (Exception, KeyboardInterrupt) as error:
             self.failure = describe_reason(error)
@@ -215,7 +240,7 @@ class Stepper:
         self, share: Share, step: BaseStep[Any], reduced: Reduced, is_mean: bool = False
     ) -> Waits[None]:
         shares, tally = reduced.shares, reduced.tally
-        step.loss, step.skipped = tally.loss, True
+        step.loss, step.skipped, self._weight = tally.loss, True, tally.weight
         step.shares = {rank: sum(map(len, pieces)) for rank, pieces in shares.items()}
         if weight := tally.weight:  # A step in which nothing has any weight has no gradient.
             scale = 1.0 if is_mean else len(share.span.positions) / weight
@@ -235,7 +260,9 @@ class Stepper:
             self._updates += 1
             how = scale, options.clip_norm, skips_overflow, reduced.sum_of_squares
             update = Update(self.model, self._updates, reduced.gradients, *how)
+            self.stopwatch.enter("update")
             norm = yield from outcome(self.ask(update))
+            self.stopwatch.enter("other")
         is_skipped, why = skips_overflow and not math.isfinite(norm), "a gradient is not finite"
         if tally.has_spilled:
             why += f", or beyond the {FIXED_RANGE:g} for each sample that reproducible=True can sum"

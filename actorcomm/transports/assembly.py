@@ -3,11 +3,12 @@
 import os
 from typing import NamedTuple
 
-from actorcomm.arrays._native import FLAG_BYTES, Lane
+from actorcomm.arrays._native import FLAG_BYTES, Lane, Link
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.errors import InvalidArgument
 from actorcomm.schedules.planner import Planner
 from actorcomm.schedules.shared_memory import Seat
+from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.base import Transport
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.linked import LinkStages
@@ -30,6 +31,7 @@ class Seating(NamedTuple):
     neighbours: int  # how many of the job's ranks run on this member's node
     planner: Planner
     pool: BufferPool
+    meter: Meter
 
 
 class _Pace(NamedTuple):
@@ -46,7 +48,7 @@ _ROOMY = _Pace(1_000_000, 20_000_000, 2_000_000)
 
 
 def open_transport(seating: Seating, broker: BrokerClient | None, choice: str) -> Transport:
-    _, name, place, _, nodes, neighbours, planner, pool = seating
+    _, name, place, ranks, nodes, neighbours, planner, pool, meter = seating
     size, is_one_host = len(nodes), len(set(nodes)) == 1
     if choice == "shm" and not is_one_host:
         raise InvalidArgument(
@@ -59,7 +61,11 @@ def open_transport(seating: Seating, broker: BrokerClient | None, choice: str) -
     lane = host.segment.lane if host else Lane(bytearray(size * FLAG_BYTES), place, size, 0, 0)
     pace = _CROWDED if neighbours > len(os.sched_getaffinity(0)) else _ROOMY
     patience_ns, lane.awake_ns, lane.link_awake_ns = pace
-    links = LaneLinks(lane, broker, name, place, nodes, tcp_only=choice == "tcp")
+
+    def watch(member: int, link: Link) -> None:
+        link.count_into(meter.link_counters(ranks[member], link.is_tcp))
+
+    links = LaneLinks(lane, broker, name, place, nodes, choice == "tcp", watch)
     peers = [member for member in range(size) if member != place]
     linked = LinkStages(place, size, planner, pool)
     return ScheduledTransport(peers, lane, links, linked, host, patience_ns)

@@ -70,6 +70,10 @@ class Transport(Protocol):
     def is_local(self) -> bool:
         """Whether an `attempt` can ever succeed."""
 
+    @property
+    def met_ns(self) -> int:
+        """When the newest exchange had all its headers, on the monotonic clock; 0 until then."""
+
     def attempt(self, exchange: Exchange) -> Outcome | None:
         """Finish a small exchange in the caller's thread, if that takes almost no waiting.
 

@@ -19,6 +19,7 @@ from actorcomm.arrays.pool import BufferPool
 from actorcomm.arrays.sides import flat_bytes
 from actorcomm.errors import Disconnected
 from actorcomm.protocol.messages import MAX_RETRIES, Member
+from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.links import Opening
 from actorcomm.transports.stream import Stream, Wanted
@@ -39,6 +40,8 @@ class Route(NamedTuple):
 
 class Mailroom(Protocol):
     """Where a courier takes what arrives."""
+
+    meter: Meter
 
     def has_room(self, sender: Member) -> bool: ...
     def deliver(self, sender: Member, letter: Letter) -> None: ...
@@ -170,6 +173,8 @@ class LinkCourier:
                 self._accept()
             stream = self._from[sender] if whom is None else self._to[whom].stream
             assert stream is not None
+            peer = sender if whom is None else whom
+            link.count_into(self._mailroom.meter.link_counters(peer.rank, link.is_tcp))
         except Exception as error:
             self._mailroom.fail(error)
         else:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import select
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 from actorcomm.arrays._native import PIPES_BYTES, Lane, Link
 from actorcomm.transports.broker_client import BrokerClient
@@ -55,8 +55,9 @@ class LaneLinks:
         place: int,
         nodes: Sequence[int],
         tcp_only: bool,
+        on_open: Callable[[int, Link], None],
     ) -> None:
-        self._lane, self._broker, self._name = lane, broker, name
+        self._lane, self._broker, self._name, self._on_open = lane, broker, name, on_open
         self._place, self._nodes, self._tcp_only = place, nodes, tcp_only
         self._links: dict[int, Link] = {}
         self._halted = os.eventfd(0, os.EFD_CLOEXEC)
@@ -91,6 +92,7 @@ class LaneLinks:
                     ready.unregister(fd)
                     peer, opening = openings.pop(fd)
                     self._links[peer], _ = opening.finish()
+                    self._on_open(peer, self._links[peer])
                     self._lane.attach(peer, self._links[peer])
         return True
 

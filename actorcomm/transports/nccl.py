@@ -67,7 +67,7 @@ def _seat_of(gpu: Gpu) -> bytes:
         host = socket.gethostname()
         with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
             host += boot.read()
-    return os.fsencode(f"{host} {gpu.cupy.cuda.runtime.deviceGetPCIBusId(gpu.index)}")
+    return os.fsencode(f"{host} {gpu.bus_id}")
 
 
 class _Clique:

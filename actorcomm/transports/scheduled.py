@@ -26,6 +26,8 @@ class Runner(Protocol):
     def in_progress(self) -> bool: ...
     @property
     def held(self) -> bool: ...
+    @property
+    def met_ns(self) -> int: ...
     def run(self, program: bytes, patience_ns: int, /, *regions: object) -> int: ...
     def halt(self) -> None: ...
 
@@ -81,6 +83,10 @@ class ScheduledTransport:
     @property
     def in_progress(self) -> bool:
         return self._runner.in_progress
+
+    @property
+    def met_ns(self) -> int:
+        return self._runner.met_ns
 
     def attempt_bare(self, header: bytes, pattern: Pattern, *arrays: Array) -> bool:
         host, program = self._host, self._tiny.get(header)

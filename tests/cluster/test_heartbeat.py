@@ -59,7 +59,7 @@ async def test_a_kill_just_before_the_tree_stops_is_no_fault_of_the_heartbeats(c
             await asyncio.Event().wait()
 
     uplink = SimpleNamespace(news=deque(["news"]), news_arrived=asyncio.Event())
-    watched = {"uplink": uplink, "clock": StallClock(100), "observe": list}
+    watched = {"uplink": uplink, "clock": StallClock(100), "observe": list, "on_tick": list}
     heartbeat = ac.Child("heartbeat", Heartbeat, kwargs=watched)
     async with ac.Supervisor([ac.Child("communicator", Busy), heartbeat]) as tree:
         await has_news.wait()

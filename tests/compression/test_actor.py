@@ -1,16 +1,20 @@
 import asyncio
+import time
 
 import pytest
 
 import actorcomm as ac
 from actorcomm.actors import Worker, call_until_answered
 from actorcomm.compression.actor import Compressor, Work
+from actorcomm.telemetry.meter import Meter
 
 
 @pytest.fixture
 async def compressor():
     worker = Worker("compressor")
-    child = ac.Child("compressor", Compressor, kwargs={"worker": worker})
+    child = ac.Child(
+        "compressor", Compressor, kwargs={"worker": worker, "meter": Meter(time.monotonic)}
+    )
     async with ac.Supervisor([child], max_restarts=1000) as top:
         yield top["compressor"]
     worker.stop()

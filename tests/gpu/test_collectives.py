@@ -5,6 +5,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.arrays.dtypes import by_name
+from actorcomm.telemetry.counts import Transfers
 
 
 def on_three_gpus(comm):
@@ -37,7 +38,7 @@ def stay_on_the_gpu(comm, cupy):
         assert operation.algorithm == "nccl", operation
     assert operations[2].bytes_sent == 6000 * 4
     stats = comm.stats()
-    assert stats.to_host == stats.to_device == (0, 0, 0.0)
+    assert stats.to_host == stats.to_device == Transfers(0, 0, 0.0)
     on_host = comm.all_reduce(np.ones(3))
     assert (type(on_host.wait()), on_host.algorithm) == (np.ndarray, "shm")
 

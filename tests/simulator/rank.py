@@ -15,6 +15,7 @@ from actorcomm.errors import ActorcommError, Disconnected, Drained
 from actorcomm.protocol import messages
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.holdings import Holdings
+from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
 from tests.simulator.agenda import Pipe, Process
@@ -81,7 +82,8 @@ class Rank(Process):
     def _connect(self, welcome):
         world, tell = self.world, self.tell_node
         fabrics = Fabrics(LibraryChoice("auto", lambda _: None), tell)
-        wiring = Wiring(partial(ModelTransport, self), self._wake, tell, self._leave_soon, fabrics)
+        ways = partial(ModelTransport, self), self._wake, tell, self._leave_soon, fabrics
+        wiring = Wiring(*ways, Meter(lambda: 0.0))
         standing = Standing(self.member, welcome.members, world.on_failure == "shrink", tell)
         self.welcome, self.holdings = welcome, Holdings("auto")
         self.engine = Engine(standing, wiring, lambda *_: None, world.op_timeout)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
+from actorcomm.telemetry import machine
 from actorcomm.testing import Kill, Link, Network, inject, now, simulate, sleep
 from actorcomm.training import memory
 from actorcomm.training.batches import Dealer
@@ -136,7 +137,7 @@ def test_the_micro_batch_moves(monkeypatch, memory_of, time_of, expected):
 
 def test_the_gauge_sees_a_cgroups_limit_without_its_cache(tmp_path, monkeypatch):
     assert 0 < memory.utilisation(on_gpu=False) < 1
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     for name, text in {"max": 1000, "current": 1499, "stat": "anon 9\ninactive_file 500"}.items():
         (tmp_path / f"memory.{name}").write_text(f"{text}\n")
     assert memory.utilisation(on_gpu=False) == 0.999

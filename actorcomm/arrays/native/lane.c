@@ -219,6 +219,7 @@ Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *r
     regions[BACK_CELLS] = lane->cells[1];
     Limits limits = {&lane->halted, patience_ns};
     if (!relocate_sends(&lane->traffic, memory, program, length)) return INVALID;
+    if (!lane->in_progress) lane->met_ns = 0;
     lane->in_progress = 1;
     for (; lane->position < length; lane->position++) {
         const Instruction *step = &program[lane->position];
@@ -256,10 +257,11 @@ Status lane_run(Lane *lane, const Instruction *program, size_t length, Region *r
             if (!wait_for_all(lane, progress_at(lane, step->target), patience_ns)) return STALLED;
             break;
         case MATCH:
-            status = traffic_flush(&lane->traffic, limits) ? match(lane, memory, step) : STALLED;
-            break;
         case PAUSE:
-            return traffic_flush(&lane->traffic, limits) ? PAUSED : STALLED;
+            if (!traffic_flush(&lane->traffic, limits)) return STALLED;
+            if (!lane->met_ns) lane->met_ns = now_ns();
+            status = step->code == MATCH ? match(lane, memory, step) : PAUSED;
+            break;
         case COMMIT:
             if (!traffic_flush(&lane->traffic, limits)) return STALLED;
             lane->held = 1;

@@ -50,6 +50,7 @@ typedef struct {
     int64_t awake_ns;  /* how long a wait yields before it sleeps */
     int64_t next_move_ns;
     int64_t started_ns;
+    int64_t met_ns; /* when the newest exchange had all its headers; 0 until then */
     char in_progress, held; /* of the running exchange */
     Traffic traffic;
     _Atomic int halted;

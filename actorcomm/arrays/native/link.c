@@ -1,11 +1,23 @@
+#define _GNU_SOURCE
 #include "link.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <time.h>
 
 #define STRIDE_BYTES (64 << 10) /* Counters move this often, so both ends copy at once. */
+
+int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static inline void count(_Atomic int64_t *counter, int64_t more) {
+    atomic_fetch_add_explicit(counter, more, memory_order_relaxed);
+}
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -51,28 +63,30 @@ static size_t pipe_read(Link *link, char *target, size_t nbytes) {
     return done;
 }
 
-size_t link_write(Link *link, const struct iovec *parts, int count) {
+size_t link_write(Link *link, const struct iovec *parts, int length) {
     size_t done = 0;
     if (link->refuses) return 0;
     if (link->out) {
-        for (int i = 0; i < count; i++) {
+        for (int i = 0; i < length; i++) {
             size_t taken = pipe_write(link, parts[i].iov_base, parts[i].iov_len);
             done += taken;
             if (taken < parts[i].iov_len) break;
         }
     } else {
-        struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = (size_t)count};
+        struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = (size_t)length};
         ssize_t sent = sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
         if (sent < 0) link->refuses = is_fatal();
         done = sent > 0 ? (size_t)sent : 0;
     }
     link->moved += done;
+    if (done && link->counters) count(&link->counters->sent, (int64_t)done);
     return done;
 }
 
 size_t link_read(Link *link, char *target, size_t nbytes) {
     size_t done;
     if (link->ended || !nbytes) return 0;
+    int64_t since_ns = link->last_read_ns ? link->last_read_ns : now_ns();
     if (link->in) {
         done = pipe_read(link, target, nbytes);
     } else {
@@ -81,6 +95,13 @@ size_t link_read(Link *link, char *target, size_t nbytes) {
         done = got > 0 ? (size_t)got : 0;
     }
     link->moved += done;
+    if (done && link->counters) {
+        int64_t now = now_ns();
+        count(&link->counters->received, (int64_t)done);
+        count(&link->counters->pieces, done == nbytes);
+        count(&link->counters->arriving_ns, now - since_ns);
+        link->last_read_ns = done < nbytes ? now : 0;
+    }
     return done;
 }
 

@@ -6,7 +6,7 @@
 typedef struct {
     PyObject_HEAD
     Link link;
-    Py_buffer pipes;
+    Py_buffer pipes, counters;
 } LinkObject;
 
 static PyObject *Link_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -35,6 +35,7 @@ static void Link_dealloc(LinkObject *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     close(self->link.fd);
     PyBuffer_Release(&self->pipes);
+    PyBuffer_Release(&self->counters);
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -72,7 +73,20 @@ static PyObject *Link_doze(LinkObject *self, PyObject *args) {
     return PyLong_FromLong(link_doze(&self->link, reading, writing));
 }
 
+static PyObject *Link_count_into(LinkObject *self, PyObject *object) {
+    Py_buffer counters;
+    if (PyObject_GetBuffer(object, &counters, PyBUF_WRITABLE) < 0) return NULL;
+    if (self->counters.obj || counters.len != sizeof(Counters) || (uintptr_t)counters.buf % 8) {
+        PyBuffer_Release(&counters);
+        return PyErr_Format(PyExc_ValueError, "a link takes four int64 counters, once");
+    }
+    self->counters = counters;
+    self->link.counters = counters.buf;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef Link_methods[] = {
+    {"count_into", (PyCFunction)Link_count_into, METH_O, NULL},
     {"read", (PyCFunction)Link_read, METH_O, NULL},
     {"write", (PyCFunction)Link_write, METH_O, NULL},
     {"doze", (PyCFunction)Link_doze, METH_VARARGS, NULL},
@@ -89,7 +103,12 @@ static PyObject *Link_is_severed(LinkObject *self, void *unused) {
     return PyBool_FromLong(!self->link.in && self->link.refuses);
 }
 
+static PyObject *Link_is_tcp(LinkObject *self, void *unused) {
+    return PyBool_FromLong(!self->link.in);
+}
+
 static PyGetSetDef Link_getters[] = {
+    {"is_tcp", (getter)Link_is_tcp, NULL, NULL, NULL},
     {"is_severed", (getter)Link_is_severed, NULL, NULL, NULL},
     {NULL},
 };

@@ -182,6 +182,7 @@ static PyMethodDef Lane_methods[] = {
 
 static PyMemberDef Lane_members[] = {
     {"finished", T_ULONGLONG, offsetof(LaneObject, lane.finished), READONLY, NULL},
+    {"met_ns", T_LONGLONG, offsetof(LaneObject, lane.met_ns), READONLY, NULL},
     {"awake_ns", T_LONGLONG, offsetof(LaneObject, lane.awake_ns), 0, NULL},
     {"link_awake_ns", T_LONGLONG, offsetof(LaneObject, lane.traffic.awake_ns), 0, NULL},
     {"in_progress", T_BOOL, offsetof(LaneObject, lane.in_progress), READONLY, NULL},

@@ -12,12 +12,6 @@
 #define BULK_BYTES (128 << 10)
 #define BULK_AWAKE_NS 100000
 
-int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 int traffic_queue(Traffic *traffic, Send send) {
     if (traffic->queued == traffic->capacity) {
         size_t capacity = 2 * traffic->capacity + 16;

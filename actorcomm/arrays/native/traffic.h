@@ -27,8 +27,6 @@ typedef struct {
     int64_t patience_ns;
 } Limits;
 
-int64_t now_ns(void);
-
 /* False if there is no memory for it. */
 int traffic_queue(Traffic *traffic, Send send);
 

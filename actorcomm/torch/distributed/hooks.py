@@ -8,9 +8,9 @@ import torch.distributed as dist
 from actorcomm.comm.operation import Operation
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.parse import as_codec
-from actorcomm.compression.stats import CodecStats
 from actorcomm.errors import InvalidArgument
 from actorcomm.rank.communicator import Communicator
+from actorcomm.telemetry.counts import CodecStats
 from actorcomm.torch.distributed.group import NAME, Group
 from actorcomm.torch.distributed.tensors import numbers_of
 

@@ -67,6 +67,8 @@ class Work(dist.Work):  # type: ignore[misc]
             self._future = outcome.then(lambda done: done.value())
             for operation in self.operations:
                 self._watch(operation)
+                if not operation.done() and operation._meter is not None:
+                    operation._meter.sees_waits = False  # They are in torch's C++.
             self._settle(outcome)
         return self._future
 

@@ -117,6 +117,8 @@ class Keeper:
     def _take_in(self, meeting: Meeting) -> Failure | None:
         self._is_new = False
         self._ledger, failure = ledger.take_in(meeting.ledger, meeting.reports)
+        if (safe_step := self._ledger.safe_step) not in (None, meeting.ledger.safe_step):
+            self._comm._tree.meter.note_checkpoint(safe_step or 0)
         if failure is not None:
             doublings = min(self._ledger.failures - 2, 16)
             retry_s = min(FIRST_RETRY_S * 2.0**doublings, LONGEST_RETRY_S)

@@ -87,6 +87,11 @@ class Scheme(ABC):
 
     # The rest.
 
+    def memory(self) -> Mapping[str, object]:
+        """The arrays that this rank keeps between two steps, by kind."""
+        state = self.learner.export()
+        return {"parameters": state["params"], "optimizer": state["moments"]}
+
     @abstractmethod
     def primary(self) -> Store | None:
         """This rank's part in a checkpoint, or None on all ranks if no whole one can be made."""

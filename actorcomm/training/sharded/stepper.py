@@ -26,6 +26,7 @@ from actorcomm.training.batches import Dealer
 from actorcomm.training.checkpoints import Incomplete, Keeper, OwnShards, Saved
 from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.gradients import GradientSum
+from actorcomm.training.memory import bytes_in
 from actorcomm.training.options import Options
 from actorcomm.training.recovery import recover, sum_named
 from actorcomm.training.replica import Replica
@@ -234,6 +235,9 @@ class ShardedStepper(Stepper):
         if primary is None or self._mended_for != self._situation():
             raise Incomplete
         return OwnShards(copy_to_host(primary), self._comm.members)
+
+    def memory(self) -> dict[str, int]:
+        return {kind: bytes_in(state) for kind, state in self._scheme.memory().items()}
 
     def export_model(self) -> dict[str, Any]:
         return self._scheme.export_common()

@@ -136,6 +136,11 @@ class Zero(Scheme):
         numbers = [at for at, unit in enumerate(cut) if not trained.isdisjoint(unit.stretches)]
         yield from self._refresh(numbers if self.is_local else ())
 
+    def memory(self) -> Mapping[str, object]:
+        pieces = [piece for each in self.learner.store.values() for piece in each]
+        weights = self._replica.params if self.is_local else [each.weights for each in pieces]
+        return {"parameters": weights, "optimizer": [each.moments for each in pieces]}
+
     def primary(self) -> Store | None:
         assert self._rounds is not None
         rounds, own = self._rounds, Store()

@@ -132,6 +132,7 @@ class Sites(Engine, ABC):
         return Script(self._loop(kind, source, end), self._check_may_step)
 
     def _loop(self, kind: type[BaseRound[Any]], source: Source | None, end: End) -> Iterator[Any]:
+        self._stepper.stopwatch.stop()
         with contextlib.ExitStack() as stack:
             if source is not None:
                 stack.callback(source.close)
@@ -153,6 +154,7 @@ class Sites(Engine, ABC):
 
     def _begin(self, kind: type[BaseRound[Any]], source: Source | None, end: End) -> BaseRound[Any]:
         comm, replica, stepper = self._comm, self._replica, self._stepper
+        stepper.stopwatch.begin_step(stepper.cursor.step)
         replica.begin_step()
         self._common.take_in(trained := replica.trained())
         if trained is not stepper.sums.params:
@@ -176,6 +178,7 @@ class Sites(Engine, ABC):
             self._common.give_out()
             if work.weight and not self._plan.keeps_optimizer_state:
                 yield from self._reset_optimizer()
+            stepper.note_end(call.number, work.samples, work.samples, work.weight)
             yield from self._reveal(round_)
 
         stepper.unfinished, self._has_stepped = call.number, True
@@ -233,7 +236,7 @@ class Sites(Engine, ABC):
         elif self._gradients is None or self._gradients.params is not sums.params:
             # A stand-in uses the others while the user's thread uses these.
             self._gradients = GradientSum(sums.params, self._comm.shared_empty, False)
-        return Work(self._replica, self._gradients, self._update)
+        return Work(self._replica, self._gradients, self._update, self._stepper.stopwatch)
 
     def _update(self, gradients: Mapping[str, Array]) -> Operation[Any]:
         stepper, count = self._stepper, next(self._updates)

@@ -7,6 +7,7 @@ from typing import Any
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import InvalidArgument
+from actorcomm.telemetry.stopwatch import Stopwatch
 from actorcomm.training.gradients import GradientSum, hold
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import outcome
@@ -23,7 +24,9 @@ class Work:
         replica: Replica,
         gradients: GradientSum,
         update: Callable[[Mapping[str, Array]], Operation[Any]],
+        stopwatch: Stopwatch,
     ) -> None:
+        self._stopwatch, self.samples = stopwatch, 0
         self.replica, self.gradients, self._update = replica, gradients, update
         self.weight = 0.0  # of its batches so far
         self.seed = 0  # of the open batch
@@ -46,7 +49,10 @@ class Work:
             if is_late():
                 return
             source.expect(cursor, lambda positions: [positions])
+            self._stopwatch.enter("data")
             item = source.load(batch := MicroBatch(cursor.epoch, span.positions))
+            self._stopwatch.enter(self.replica.passes[0])
+            self.samples += len(span.positions)
             self._open, self.seed = batch, source.sampling.seed_for("compute", batch)
             gradients.reset()
             self._surroundings.enter_context(self.replica.computing(self.seed))
@@ -54,11 +60,15 @@ class Work:
             if gradients.used and not is_late():
                 self.replica.check()
                 used = {n: own for n, own in gradients.own_by_name.items() if n in gradients.used}
+                self._stopwatch.enter("update")
                 yield from outcome(self._update(used))
+            self._stopwatch.enter("other")
 
     def check_weight(self, weight: object, call: str) -> float:
         if self._open is None:
             raise InvalidArgument(f"call {call} once for each batch, inside `for ... in round`")
+        self._stopwatch.counts_tokens |= weight is not None
+        self._stopwatch.enter(self.replica.passes[1])
         return len(self._open.positions) if weight is None else require_weight(weight)
 
     def end_batch(self, gradients: Mapping[str, Array], loss: float, weight: float) -> None:

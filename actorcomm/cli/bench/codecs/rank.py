@@ -3,10 +3,10 @@
 import contextlib
 import sys
 import time
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
 from actorcomm.arrays.dtypes import Array
 from actorcomm.cli.bench.codecs.cases import CASES, group_for_the_hook, matrix
@@ -44,8 +44,7 @@ def survey(comm: Communicator, x: Array, codec: str, times: int) -> dict[str, An
         before = [*comm.stats().codecs.values()][-1]
         for _ in range(times):
             group.all_reduce(x, "mean", out=first, codec=codec, key="x").wait()
-    after = asdict([*comm.stats().codecs.values()][-1])
-    spent = {name: after[name] - value for name, value in asdict(before).items()}
+    spent = asdict([*comm.stats().codecs.values()][-1] - before)
     return {
         "ratio": spent["bytes_before"] / spent["bytes_after"],
         "error": error,

@@ -1,0 +1,44 @@
+"""The last figures that a rank has sent its node."""
+
+from collections import deque
+
+import msgspec
+from msgspec.structs import replace
+
+from actorcomm.protocol.messages import Reading
+from actorcomm.telemetry.figures import RankStats
+
+WINDOW = 20  # readings, a second apart; with a trainer, also a step apart
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._window: deque[Reading] = deque(maxlen=WINDOW)
+        self._newest: Reading | None = None
+        self._gpu_loads: deque[float] = deque(maxlen=WINDOW)
+
+    def add(self, reading: Reading) -> None:
+        last = self._window[-1] if self._window else None
+        if last is None or reading.steps is None or reading.steps != last.steps:
+            self._window.append(reading)
+        self._newest = reading
+
+    def total(self, pid: int) -> RankStats | None:
+        """Since the rank connected. The machine's figures are of this moment."""
+        from actorcomm.telemetry.machine import with_machine  # psutil would delay a job's start.
+
+        return with_machine(_figures(self._newest), pid) if self._newest else None
+
+    def recent(self, total: RankStats) -> RankStats:
+        """The sums over the window. A GPU's load is the mean of the last looks at it."""
+        figures = total
+        if len(self._window) == WINDOW:
+            figures = total.since(_figures(self._window[0]))
+        if (gpu := total.gpu) is not None and gpu.utilisation is not None:
+            (loads := self._gpu_loads).append(gpu.utilisation)
+            figures = replace(figures, gpu=replace(gpu, utilisation=sum(loads) / len(loads)))
+        return figures
+
+
+def _figures(reading: Reading) -> RankStats:
+    return msgspec.convert(reading.figures, RankStats, str_keys=True)

@@ -1,0 +1,1 @@
+"""What is measured, what it means, and the forms in which it leaves."""

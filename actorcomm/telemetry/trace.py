@@ -1,0 +1,166 @@
+"""Trace events on their way between nodes, and the Chrome JSON file that Perfetto opens."""
+
+import contextlib
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from actorcomm.errors import InvalidArgument
+from actorcomm.telemetry.ring import RECORD_BYTES, Event, Kind, read_events
+
+MAX_FILE_BYTES = 512 << 20  # Past this, only failures are added.
+CLOCK_SAMPLES = 100
+NOTICES, STEPS, RECOVERIES = 0, 1, 2  # No thread of a rank has these numbers.
+
+Entry = dict[str, Any]
+Mark = tuple[float, str]
+
+
+class Chunk(Struct, frozen=True):
+    """Of one process."""
+
+    rank: int
+    incarnation: int
+    pid: int
+    records: bytes = b""
+    lost: int = 0
+    marks: list[Mark] = []
+
+    def emptied(self) -> Self:
+        lost = self.lost + len(self.records) // RECORD_BYTES
+        return msgspec.structs.replace(self, records=b"", lost=lost)
+
+
+class Batch(Struct, frozen=True):
+    began: float  # when the node took the call, on its own clock
+    ended: float
+    chunks: list[Chunk]
+    profiles: list[str]  # that its ranks are in
+
+
+class Clock:
+    """How far another node's clock is ahead. Each call bounds that from both sides."""
+
+    def __init__(self) -> None:
+        self.samples, self._lead_s = 0, math.nan
+        self._bounds: deque[tuple[float, float]] = deque(maxlen=CLOCK_SAMPLES)
+
+    def compare(self, asked: float, began: float, ended: float, answered: float) -> None:
+        self.samples += 1
+        self._bounds.append((ended - answered, began - asked))
+
+    @property
+    def lead_s(self) -> float:
+        """It changes only once it is proved wrong, so that spans stay within their parents."""
+        if not self._bounds:
+            return 0.0
+        low, high = max(each[0] for each in self._bounds), min(each[1] for each in self._bounds)
+        if not min(low, high) <= self._lead_s <= max(low, high):
+            self._lead_s = (low + high) / 2
+        return self._lead_s
+
+
+class TraceFile:
+    """It is whole JSON after each write, so even a killed node leaves one that opens."""
+
+    def __init__(self, path: str, say: Callable[[str], None]) -> None:
+        self._path, self._say, self._origin = path, say, time.monotonic()
+        try:
+            # Nodes that share a disk may all write this name. Each has a whole file of its own.
+            if os.path.isfile(path):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise InvalidArgument(
+                f"cannot write the trace to {path!r} ({cause}); name a file in a folder that exists"
+            ) from None
+        self._size, self._is_full, self._messages = 0, False, 0
+        self._processes: dict[tuple[int, int, int], int] = {}
+        self._threads: set[tuple[int, int]] = set()
+        self._append([_name("process", 0, 0, "job")])
+
+    def write(self, chunks: Iterable[Chunk], lead_s: float, notices: Iterable[Mark]) -> None:
+        entries = [_mark(0, self._us(at), text) | {"s": "g"} for at, text in notices]
+        self._append([*entries, *(e for chunk in chunks for e in self._entries(chunk, lead_s))])
+        if self._size > MAX_FILE_BYTES and not self._is_full:
+            self._is_full = True
+            self._say(f"the trace has reached {MAX_FILE_BYTES >> 20} MiB; only failures follow")
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _append(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
+        text = b",\n".join(map(msgspec.json.encode, entries))
+        data, end = (b",\n" if self._size else b"[") + text, b"]\n"
+        try:
+            if os.pwrite(self._fd, data + end, self._size) < len(data + end):
+                raise OSError(0, "the disk is full")
+            self._size += len(data)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._fd, end, self._size)
+                os.ftruncate(self._fd, self._size + len(end))
+            if not self._is_full:
+                self._is_full = True
+                self._say(f"the trace in {self._path!r} ends here: {error.strerror}")
+
+    def _us(self, moment: float) -> float:
+        return round((moment - self._origin) * 1e6, 3)
+
+    def _entries(self, chunk: Chunk, lead_s: float) -> Iterator[Entry]:
+        if (key := (chunk.rank, chunk.incarnation, chunk.pid)) not in self._processes:
+            pid = self._processes[key] = len(self._processes) + 1
+            again = f", restart {chunk.incarnation}" * bool(chunk.incarnation)
+            yield _name("process", pid, 0, f"rank {chunk.rank}{again}")
+            order = {"sort_index": 1 + chunk.rank}
+            yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": order}
+        pid = self._processes[key]
+        yield from (_mark(pid, self._us(at - lead_s), text) for at, text in chunk.marks)
+        if chunk.lost and not self._is_full:
+            text = f"{chunk.lost:,} events came too fast, and are missing before this"
+            yield _mark(pid, self._us(time.monotonic()), text) | {"cat": "notice"}
+        for event in read_events(chunk.records):
+            if event.kind is Kind.RECOVERY or not self._is_full:
+                yield from self._span(event, pid, chunk.pid, lead_s)
+
+    def _span(self, event: Event, pid: int, main_thread: int, lead_s: float) -> Iterator[Entry]:
+        began, ended = self._us(event.began - lead_s), self._us(event.ended - lead_s)
+        entry = {"name": event.name, "cat": event.kind.name.lower(), "pid": pid, "ts": began}
+        if event.kind is Kind.MESSAGE:  # They overlap, so each gets a line of its own.
+            self._messages += 1
+            entry |= {"id": self._messages, "tid": main_thread}
+            yield from (entry | {"ph": "b"}, entry | {"ph": "e", "ts": ended})
+            return
+        tid, title = _OWN_TRACKS.get(event.kind) or (event.thread, _title(event, main_thread))
+        if (pid, tid) not in self._threads:
+            self._threads.add((pid, tid))
+            yield _name("thread", pid, tid, title)
+        yield entry | {"ph": "X", "tid": tid, "dur": round(ended - began, 3)}
+
+
+_OWN_TRACKS = {Kind.STEP: (STEPS, "steps"), Kind.RECOVERY: (RECOVERIES, "recoveries")}
+
+
+def _title(first: Event, main_thread: int) -> str:
+    if first.thread == main_thread or first.kind in (Kind.COMPUTE, Kind.BLOCKED):
+        return "program"
+    return "compressor" if first.kind is Kind.ENCODE else "communicator"
+
+
+def _name(what: str, pid: int, tid: int, name: str) -> Entry:
+    return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
+
+
+def _mark(pid: int, at: float, text: str) -> Entry:
+    name, kind = text.encode(errors="replace").decode(), "failure" if pid else "notice"
+    return {"ph": "i", "s": "p", "name": name, "cat": kind, "pid": pid, "tid": NOTICES, "ts": at}

@@ -1,0 +1,144 @@
+"""Traces of real jobs, with deaths and with clocks that differ."""
+
+import json
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import actorcomm as ac
+from actorcomm.telemetry import ring
+from tests.jobs import die
+
+ODD = 'a "b"\n<b>\\'
+
+
+def read(path):
+    """Each process's events, by its title."""
+    events, by_title = json.loads(Path(path).read_text()), defaultdict(list)
+    titles = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    for event in events:
+        by_title[titles[event["pid"]]] += [event] * (event["ph"] != "M")
+    return by_title
+
+
+def named(events, pattern):
+    return [event for event in events if re.match(pattern, event["name"])]
+
+
+def assert_nested(events):
+    """Perfetto needs the spans of a thread to lie within each other, or apart."""
+    ends = defaultdict(list)
+    for span in sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"])):
+        stack, end = ends[span["tid"]], span["ts"] + span["dur"]
+        while stack and stack[-1] <= span["ts"] + 0.01:
+            stack.pop()
+        assert not stack or end <= stack[-1] + 0.01, span
+        stack.append(end)
+
+
+def train(comm):
+    params = {"w": np.zeros(10_000)}
+    trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(lr=0.1), global_batch=6, codec="fp16")
+    for step in trainer.steps(6, epochs=10**6):
+        for _ in step:
+            time.sleep(0.01)
+            if (step.index, comm.rank, comm.joined_late) == (20, 2, False):
+                die()
+            step.add({"w": np.ones(10_000)}, 1.0)
+        if step.index > 20 and len(step.contributors) == 3:
+            comm.send(1, comm.members[comm.index - 1], tag='a "b" <b>\\').wait()
+            comm.recv(tag='a "b" <b>\\').wait()
+            return step.index
+    return None
+
+
+def test_one_file_has_all_hosts_on_one_clock_and_a_killed_ranks_past(jobs, network):
+    hosts = network(2)
+    job = jobs.prepare(train)
+    job.address = f"{hosts[0].address}:29500"
+    job.add_node(2, "--listen", job.address, "--start-ranks", 3, "--trace", "t.json", host=hosts[0])
+    ahead = SimpleNamespace(prefix=[*hosts[1].prefix, "unshare", "--time", "--monotonic", "1000"])
+    job.join(1, host=ahead)
+    last = job.results()[0]
+    trace = read(job.folder / "t.json")
+    assert set(trace) == {"job", "rank 0", "rank 1", "rank 2", "rank 2, restart 1"}
+    for events in trace.values():
+        assert_nested(events)
+    kinds = {"step", "compute", "operation", "wait", "wire", "encode", "recovery", "message"}
+    assert {event["cat"] for event in trace["rank 0"]} >= kinds
+
+    assert [e["name"] for e in named(trace["rank 2"], "step")] == [f"step {n}" for n in range(20)]
+    assert named(trace["rank 2, restart 1"], f"step {last}")
+    [death] = named(trace["rank 2"], "rank 2 was killed by SIGKILL")
+    recovery = named(trace["rank 0"], "recovery")[0]
+    assert death["ts"] < recovery["ts"] + recovery["dur"]
+    assert named(trace["job"], "replacing rank 2")
+    assert named(trace["rank 1"], r"""recv\(source=None, tag='a "b" <b>""")
+
+    # No rank can end an operation before another has begun it.
+    here, there = (named(trace[title], "the end of a step")[:20] for title in ("rank 0", "rank 2"))
+    for a, b in zip(here, there, strict=True):
+        assert max(a["ts"], b["ts"]) < min(a["ts"] + a["dur"], b["ts"] + b["dur"]) + 1000
+
+
+async def in_a_block(comm):
+    await comm.all_gather(1)
+    async with comm.profile("first.json"):
+        with pytest.raises(ac.InvalidArgument, match="open already"):
+            await comm.profile("inner.json").__aenter__()
+        await comm.all_reduce(np.ones(3), codec="fp16", key=ODD)
+    titles = sorted(read("first.json")) if comm.rank == 0 else None
+    await comm.all_gather(2)
+    with comm.profile("second.json"):
+        comm.barrier().wait()
+        if comm.rank == 0 and comm.size > 1:
+            time.sleep(0.1)
+            die()
+        comm.sync().wait()
+        comm.broadcast(1, comm.leader).wait()
+    return titles
+
+
+def test_profile_covers_its_block_and_outlives_the_leader(jobs):
+    job = jobs.start(in_a_block, [1, 2], restarts=0)
+    job.results()
+    first, second = (read(job.folder / name) for name in ("first.json", "second.json"))
+    for rank in range(3):
+        operations = [e["name"] for e in first[f"rank {rank}"] if e["cat"] == "operation"]
+        assert [name.partition("(")[0] for name in operations] == ["all_reduce"]
+        assert repr(ODD) in operations[0]
+        assert len(named(second[f"rank {rank}"], "barrier|broadcast")) == (2 if rank else 1)
+
+
+def test_a_job_of_one_writes_its_own(tmp_path, monkeypatch):
+    async def alone():
+        async with ac.connect() as comm:
+            with pytest.raises(ac.InvalidArgument, match="name a file in a folder that exists"):
+                await comm.profile("no/such.json").__aenter__()
+            return await in_a_block(comm)
+
+    monkeypatch.chdir(tmp_path)
+    assert ac.run(alone()) == ["job", "rank 0"]
+
+
+def test_a_bad_path_is_refused_before_any_rank_starts(jobs):
+    job = jobs.start(train, 1, flags=["--trace", "no/such.json"])
+    assert job.exit_code() == 2
+    assert job.output.startswith("actorcomm: cannot write the trace to 'no/such.json'")
+
+
+def test_a_ring_that_overflows_says_how_much_is_lost():
+    reader = ring.Ring()
+    writer = ring.Ring(reader.path)
+    for number in range(ring.CAPACITY + 10):
+        writer.add(ring.Kind.WAIT, "é" * 200, number, number + 1)
+    records, lost = reader.take()
+    events = list(ring.read_events(records))
+    assert (lost, events[0].began, events[0].name) == (10, 10, "é" * 49)
+    rest, _ = reader.take()
+    assert len(events) + len(rest) // ring.RECORD_BYTES == ring.CAPACITY
