@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import numpy as np
@@ -72,7 +73,7 @@ def test_calls_are_counted_and_ranks_add_up(jobs):
     assert "null" not in text
     assert "gpu" not in plain["ranks"]["0"]
     assert plain["codecs"]["fp16"]["ratio"] == pytest.approx(2, rel=0.02)
-    assert "all_reduce    69" in str(whole)
+    assert re.search(r"\nall_reduce +69 ", str(whole))
     with pytest.raises(ac.InvalidArgument, match="not what"):
         ac.Stats.from_dict({"ranks": {"0": {}}})
 
