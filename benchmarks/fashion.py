@@ -3,6 +3,7 @@
 It needs root.
 """
 
+import json
 import math
 import os
 import sys
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
-from matplotlib.figure import Figure
 
+from actorcomm.cli.bench import options, plots
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.placement import Placement, Site
 from actorcomm.compression.parse import as_codec
@@ -22,6 +23,10 @@ HOSTS, GOAL, DENSE = 4, 0.85, "dense"
 CODECS = (
     *("fp16", "bf16", "quantize:bits=8", "quantize:bits=4", "onebit", "topk:fraction=0.01"),
     *("randomk:fraction=0.1", "threshold:value=0.01", "powersgd:rank=2", "adaptive:ratio=10"),
+)
+HEADINGS = (
+    f"| Codec | kB a step | Seconds | Accuracy | Against dense | To {GOAL:.0%} | Sooner by |\n"
+    "|---|--:|--:|--:|--:|--:|--:|"
 )
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -64,18 +69,16 @@ def row(curve, dense):
     return f"| {curve.codec} | {' | '.join(cells)} |"
 
 
-def draw(curves, title, path):
-    figure = Figure((8, 4.5), dpi=100, layout="constrained")
-    axes = figure.subplots()
-    for curve in curves:
-        style = {"color": "black", "linewidth": 2} if curve.codec == DENSE else {"linewidth": 1}
-        percent = [100 * each for each in curve.accuracies]
-        axes.plot(curve.seconds, percent, label=curve.codec, **style)
-    axes.axhline(100 * GOAL, color="grey", linestyle=":")
-    axes.set(title=title, xscale="log", xlabel="seconds", ylabel="test accuracy, %", ylim=(70, 90))
-    axes.legend(loc="lower right", fontsize="small")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+def panel_of(curves):
+    series = {
+        curve.codec: {
+            s: 100 * each for s, each in zip(curve.seconds, curve.accuracies, strict=True)
+        }
+        for curve in curves
+    }
+    return plots.Lines(
+        "", "seconds", "test accuracy, %", series, log_x=True, y_range=(70, 90), target=100 * GOAL
+    )
 
 
 @app.command()
@@ -85,7 +88,8 @@ def fashion(
     rate: Annotated[float, typer.Option(min=1, help="Of each link, in Mbit/s.")] = 100,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     data: Annotated[Path, typer.Option()] = Path("/usr/share/datasets/fashion-mnist"),
-    plot: Annotated[Path, typer.Option()] = Path("build/fashion.png"),
+    as_json: options.Json = False,
+    plot: options.Plot = Path("build/fashion.png"),
 ) -> None:
     """Train on Fashion-MNIST on four hosts, without a codec and then with each."""
     names = [DENSE, *(str(as_codec(each)) for each in codec or CODECS)]
@@ -94,13 +98,13 @@ def fashion(
     if reason := namespaces.why_unavailable():
         raise ActorcommError(reason)
     os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // HOSTS))
-    print(f"| Codec | kB a step | Seconds | Accuracy | Against dense | To {GOAL:.0%} | Sooner by |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    if not as_json:
+        print(HEADINGS)
     with namespaces.network(HOSTS) as hosts:
         for host in hosts:
             host.shape(rate * 1e6)
         placement = Placement([Site(1, host.address, host.prefix) for host in hosts])
-        script = [str(Path(__file__).with_name("fashion_rank.py")), str(data)]
+        script = ["-m", "benchmarks.fashion_rank", str(data)]
         patience_s = 300 + steps * 100 / rate
         with placement.commands(script) as commands, Crew("the job", commands) as crew:
             for _ in hosts:
@@ -108,9 +112,14 @@ def fashion(
             curves = []
             for name in names:
                 curves.append(measure(crew, hosts, name, steps, seed))
-                print(row(curves[-1], curves[0]), flush=True)
-    draw(curves, f"Fashion-MNIST on {HOSTS} hosts with links of {rate:g} Mbit/s", plot)
-    print(f"\nThe plot is in {plot}.")
+                if not as_json:
+                    print(row(curves[-1], curves[0]), flush=True)
+    if as_json:
+        print(json.dumps([curve._asdict() for curve in curves], indent=1))
+    title = f"Fashion-MNIST on {HOSTS} hosts with links of {rate:g} Mbit/s"
+    plots.draw(plot, title, [panel_of(curves)])
+    if not as_json:
+        print(f"\nThe plot is in {plot}.")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def shaped(
     peers: options.Peers = None,
     algorithms: options.Algorithms = None,
     as_json: options.Json = False,
+    plot: options.Plot = None,
 ) -> None:
     """Time collectives between hosts, and show what share of the line rate each one reaches."""
     if hosts * ranks_per_host > MAX_RANKS:
@@ -37,7 +38,7 @@ def shaped(
             host.shape(rate * 1e9)
         sites = [Site(ranks_per_host, host.address, host.prefix) for host in network]
         placement = Placement(sites, interface=namespaces.LINK, bits_per_second=rate * 1e9)
-        run_session(placement, only, sizes, rounds, peers, algorithms, as_json)
+        run_session(placement, only, sizes, rounds, peers, algorithms, as_json, plot)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,9 @@ def draw(events, path):
             axes.text(begin + length, -0.45, f"{event['name']} ends ", ha="right", fontsize=9)
     axes.plot(0, 1, "X", color="black", markersize=9)
     axes.text(3, 1, "SIGKILL", va="center", fontsize=9)
-    axes.set(xlim=(-BEFORE_MS, AFTER_MS), ylim=(2.5, -0.7), xlabel="ms after the node saw the death")
+    axes.set(
+        xlim=(-BEFORE_MS, AFTER_MS), ylim=(2.5, -0.7), xlabel="ms after the node saw the death"
+    )
     axes.set_yticks(range(3), [f"rank {rank}" for rank in range(3)])
     keys = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)

@@ -28,6 +28,7 @@ def unplugged(
     peer_rounds: command.PeerRounds = 1,
     peers: command.Peers = None,
     as_json: options.Json = False,
+    plot: options.Plot = None,
 ) -> None:
     """Time the stalls of a job of three hosts, each a network namespace."""
     if reason := namespaces.why_unavailable():
@@ -43,7 +44,7 @@ def unplugged(
         sites = [Site(1, host.address, host.prefix) for host in hosts]
         placement = Placement(sites, interface=namespaces.LINK)
         stage = Stage(placement, Site(0, spare.address, spare.prefix), unplug)
-        command.compare(stage, faults, size, timeout, rounds, peer_rounds, peers, as_json)
+        command.compare(stage, faults, size, timeout, rounds, peer_rounds, peers, as_json, plot)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from actorcomm.cli.bench.lineup import choose_peers
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import parse_size
 from actorcomm.cli.bench.work import Work
+from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 
 
@@ -57,8 +58,10 @@ def test_our_backend_takes_the_calls_that_gloo_does(bench):
     assert [row["library"] for row in rows] == ["actorcomm backend"] * 2
 
 
-def test_the_table_says_when_mpi_has_another_medium(bench):
-    table = bench("broadcast --nodes 2 -n3 --sizes 64K --rounds 1 --peers mpi")
+def test_the_table_says_when_mpi_has_another_medium(bench, tmp_path):
+    plot = tmp_path / "plot.svg"
+    table = bench(f"broadcast --nodes 2 -n3 --sizes 8,64K --rounds 1 --peers mpi --plot {plot}")
+    assert {"MPICH (shared memory)", "8 B", "64 KiB"} <= {*texts_in(plot)}
     assert "broadcast: 3 ranks on 2 nodes, shared memory and TCP" in table
     assert "the speed of MPICH (shared memory): geometric mean from 64 KiB up" in table
 
@@ -68,9 +71,10 @@ def test_mpi_is_no_peer_over_tcp_unless_asked():
     assert choose_peers(None, Placement.on_loopback(2, 2, "auto")) == ["gloo"]
 
 
-def test_auto_beside_the_fixed_algorithms(bench):
+def test_auto_beside_the_fixed_algorithms(bench, tmp_path):
     line = "all-gather --transport tcp --algorithms all --sizes 64K --rounds 1 --json"
-    auto, *fixed = json.loads(bench(line))["rows"]
+    auto, *fixed = json.loads(bench(f"{line} --plot {tmp_path}/plot.svg"))["rows"]
+    assert {"auto", "ring", "64 KiB"} <= {*texts_in(tmp_path / "plot.svg")}
     assert [row["algorithm"] for row in fixed] == list(COLLECTIVES["all-gather"].algorithms)
     assert auto["ran_most"] in COLLECTIVES["all-gather"].algorithms
     best = min(row["seconds"] for row in fixed)

@@ -10,15 +10,18 @@ from actorcomm.cli import app
 from actorcomm.cli.bench import turns
 from actorcomm.cli.bench.actors import bare, measure
 from actorcomm.cli.bench.actors.work import Driver
+from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 
 
-def test_every_figure_is_there(monkeypatch):
+def test_every_figure_is_there(monkeypatch, tmp_path):
     monkeypatch.setattr(turns, "TURN_S", 0)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     line = "bench actors --peers none --rounds 1 --crowd 500 --flood 0 --json"
+    line += f" --plot {tmp_path}/plot.svg"
     figures = json.loads(CliRunner().invoke(app, line.split(), catch_exceptions=False).stdout)
     rates = figures["rates"]
+    assert f"{rates[0]['per_second']:,.0f}" in texts_in(tmp_path / "plot.svg")
     assert [rate["library"] for rate in rates] == ["actorcomm", "bare mailbox"] * 2 + [
         "actorcomm"
     ] * 2

@@ -8,11 +8,15 @@ import sys
 import numpy as np
 import pytest
 
+from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 
 
-def test_each_case_has_a_rival_and_each_codec_its_figures(jobs):
-    job = jobs.command("bench", "codecs", "--size", "256KiB", "--rounds", 1, "--json")
+def test_each_case_has_a_rival_and_each_codec_its_figures(jobs, tmp_path):
+    plot = tmp_path / "plot.svg"
+    job = jobs.command(
+        "bench", "codecs", "--size", "256KiB", "--rounds", 1, "--json", "--plot", plot
+    )
     assert job.exit_code() == 0, job.output
     figures = json.loads(job.output)
     assert [row["rival"] for row in figures["contests"]] == [
@@ -23,6 +27,7 @@ def test_each_case_has_a_rival_and_each_codec_its_figures(jobs):
     by_codec = {row["codec"]: row for row in figures["codecs"]}
     assert by_codec["quantize:bits=8"]["ratio"] == pytest.approx(3.94, abs=0.01)
     assert 0 < by_codec["fp16"]["error"] < by_codec["bf16"]["error"] < by_codec["onebit"]["error"]
+    assert {"onebit", "beside torch.topk", "decode"} <= {*texts_in(plot)}
 
 
 def test_the_training_benchmark_gives_a_table_and_a_plot(network, tmp_path):

@@ -9,17 +9,19 @@ from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.recovery import lineup
 from actorcomm.cli.bench.recovery.work import COMMIT, COMMITS, Brief, Work
 from actorcomm.errors import InvalidArgument
+from tests.cli.plotted import texts_in
 
 
-def test_each_fault_gets_a_stall_and_a_target(jobs):
+def test_each_fault_gets_a_stall_and_a_target(jobs, tmp_path):
     faults = "--faults=killed-rank,vanished-first-host"
     options = ["--peers=none", "--rounds=1", "--timeout=2", "--size=8", "--json"]
-    job = jobs.command("bench", "recovery", faults, *options)
+    job = jobs.command("bench", "recovery", faults, *options, "--plot", tmp_path / "plot.svg")
     assert job.exit_code() == 0, job.output
     killed, vanished = json.loads(job.output)
     assert (killed["target_s"], vanished["target_s"]) == (0.1, 2.5)
     assert killed["stalls_s"]["actorcomm"][0] > 0
     assert vanished["stalls_s"]["actorcomm"][0] > 1  # Nothing but the timeout can have ended it.
+    assert {"vanished-first-host", "target"} <= {*texts_in(tmp_path / "plot.svg")}
 
 
 def test_a_commit_says_who_took_part_and_whether_the_sum_is_right(tmp_path):

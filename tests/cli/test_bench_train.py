@@ -29,6 +29,7 @@ from actorcomm.cli.bench.train import (
 )
 from actorcomm.testing import simulate
 from actorcomm.torch.parallel import Mesh
+from tests.cli.plotted import texts_in
 
 
 def figures_of(jobs, *options):
@@ -83,7 +84,8 @@ def test_each_other_rival_agrees_with_our_side_on_one_rank(part, monkeypatch, tm
         work = make_workload(part)
         with contest_rank.with_torch(backend, work, optimizer, stage, store) as theirs:
             sides = {contest.OURS: ours, rival: theirs}
-            command.train(part, rounds=2, steps=1)
+            command.train(part, rounds=2, steps=1, plot=tmp_path / "plot.svg")
+    assert rival in texts_in(tmp_path / "plot.svg")
     printed = capsys.readouterr().out
     assert f"beside {rival} on Gloo" in printed
     assert ("DDP on our backend" in printed) == is_backend
@@ -99,13 +101,14 @@ def test_memory_is_measured_at_each_stage_beside_its_formula(monkeypatch, capsys
     formulas = [job["formula_bytes"] / figures["parameters"] for job in figures["jobs"]]
     assert formulas == [16, 10, 12, 7, 10, 4, 8]
     assert figures["loss_difference"] < 1e-4
+    assert len(command.panel_of("memory", figures).series["formula"]) == len(formulas)
     report.print_footprint(figures)
     assert capsys.readouterr().out.count("± 20%") == 6
     with pytest.raises(ActorcommError, match="different losses"):
         footprint.compare_losses([[5.0, 4.0], [5.0, 4.01]])
 
 
-def test_both_schedules_give_the_right_gradients_and_a_bubble(monkeypatch, capsys):
+def test_both_schedules_give_the_right_gradients_and_a_bubble(monkeypatch, capsys, tmp_path):
     def answers(chunk_s, schedule):
         def stage(comm):
             return bubble_rank.take_step(comm, Mesh(comm, pipeline=4), schedule, chunk_s)
@@ -113,7 +116,8 @@ def test_both_schedules_give_the_right_gradients_and_a_bubble(monkeypatch, capsy
         return [*simulate(stage, 4).values.values()]
 
     answer_here(monkeypatch, bubble, answers)
-    command.train("bubble", steps=1, sleep=0.001)
+    command.train("bubble", steps=1, sleep=0.001, plot=tmp_path / "plot.svg")
+    assert {"gpipe", "1f1b"} <= {*texts_in(tmp_path / "plot.svg")}
     assert capsys.readouterr().out.count("target 27.3% ± 5 points") == 2
     stages = [{"began": 0, "ended": 11}, {"began": 1, "ended": 10}]
     assert bubble.idle_share(stages, chunk_s=1) == pytest.approx(3 / 11)
@@ -121,8 +125,10 @@ def test_both_schedules_give_the_right_gradients_and_a_bubble(monkeypatch, capsy
         bubble.check_gradients([{"error": 0.0}, {"error": np.nan}])
 
 
-def test_a_kill_and_a_slow_rank_cost_no_sample(jobs, capsys):
-    figures = figures_of(jobs, "--parts", "kills,balance", "--kills", 1, "--period", 1)
+def test_a_kill_and_a_slow_rank_cost_no_sample(jobs, capsys, tmp_path):
+    options = ["--kills", 1, "--period", 1, "--plot", tmp_path / "plot.svg"]
+    figures = figures_of(jobs, "--parts", "kills,balance", *options)
+    assert {"of living ranks", "unbalanced"} <= {*texts_in(tmp_path / "plot.svg")}
     kills, balance = figures["kills"], figures["balance"]
     assert len(kills["absences_s"]) == 1
     assert 0 < kills["share_of_all_ranks"] < kills["share_of_living_ranks"] <= 1

@@ -7,6 +7,7 @@ from actorcomm.cli.bench.actors.command import actors
 from actorcomm.cli.bench.codecs.command import codecs
 from actorcomm.cli.bench.collectives import COLLECTIVES
 from actorcomm.cli.bench.recovery.command import recovery
+from actorcomm.cli.bench.scaling.command import scaling
 from actorcomm.cli.bench.train.command import train
 
 app = typer.Typer(no_args_is_help=True, help="Measure this machine.")
@@ -17,3 +18,4 @@ app.command("recovery")(recovery)
 app.command("actors")(actors)
 app.command("codecs")(codecs)
 app.command("train")(train)
+app.command("scaling")(scaling)

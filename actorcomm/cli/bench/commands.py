@@ -23,6 +23,7 @@ def collectives(
     nodes: options.Nodes = 1,
     algorithms: options.Algorithms = None,
     as_json: options.Json = False,
+    plot: options.Plot = None,
     device: options.Device = "cpu",
     api: options.Api = "own",
 ) -> None:
@@ -31,7 +32,7 @@ def collectives(
     require_choice("--device", device, ("cpu", "cuda"))
     if device == "cuda":
         placement = place_on_gpus(placement, only, algorithms)
-    run_session(placement, only, sizes, rounds, peers, algorithms, as_json, api)
+    run_session(placement, only, sizes, rounds, peers, algorithms, as_json, plot, api)
 
 
 def command_for(name: str) -> Callable[..., None]:
@@ -44,11 +45,23 @@ def command_for(name: str) -> Callable[..., None]:
         nodes: options.Nodes = 1,
         algorithms: options.Algorithms = None,
         as_json: options.Json = False,
+        plot: options.Plot = None,
         device: options.Device = "cpu",
         api: options.Api = "own",
     ) -> None:
         collectives(
-            name, ranks, sizes, rounds, peers, transport, nodes, algorithms, as_json, device, api
+            name,
+            ranks,
+            sizes,
+            rounds,
+            peers,
+            transport,
+            nodes,
+            algorithms,
+            as_json,
+            plot,
+            device,
+            api,
         )
 
     return command

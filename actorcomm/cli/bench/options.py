@@ -1,9 +1,11 @@
 """The options that several benchmarks share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from actorcomm.cli.bench.plots import check_path
 from actorcomm.cli.bench.work import MAX_RANKS
 
 Ranks = Annotated[
@@ -37,3 +39,9 @@ Api = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+Plot = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", callback=check_path, help="Draw the figures, as .png, .svg or .pdf."
+    ),
+]

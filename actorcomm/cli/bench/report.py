@@ -26,10 +26,7 @@ def print_json(rows: Sequence[Row], caveat: str | None) -> None:
 def print_table(rows: Sequence[Row], conditions: str) -> None:
     """The rows are of one collective, and all in place or none."""
     first, console = rows[0], Console(markup=False, highlight=False, width=_WIDTH)
-    title = first.collective
-    if COLLECTIVES[title].in_place_too:
-        title += ", in place" if first.in_place else ", out of place"
-    console.print(f"{title}: {conditions}")
+    console.print(f"{title_of(first)}: {conditions}")
     rival = first.library, first.algorithm
     lines = [_cells(row, shows_size=(row.library, row.algorithm) == rival) for row in rows]
     headings = [heading for heading in lines[0] if any(line[heading] for line in lines)]
@@ -51,6 +48,12 @@ def print_table(rows: Sequence[Row], conditions: str) -> None:
             f"{format_size(TARGET_FROM_BYTES)} up, where the target is {TARGET:.2f}x"
         )
     console.print()
+
+
+def title_of(row: Row) -> str:
+    if not COLLECTIVES[row.collective].in_place_too:
+        return row.collective
+    return f"{row.collective}, {'in place' if row.in_place else 'out of place'}"
 
 
 def _cells(row: Row, shows_size: bool) -> dict[str, str]:

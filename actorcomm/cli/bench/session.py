@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from actorcomm.cli.bench import report
+from actorcomm.cli.bench import plots, report
 from actorcomm.cli.bench.collectives import COLLECTIVES, Collective
 from actorcomm.cli.bench.cuda import caveat_for
 from actorcomm.cli.bench.figures import Row, rows_of
 from actorcomm.cli.bench.lineup import check_api, choose_peers, start_crews
+from actorcomm.cli.bench.panels import panel_of
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import parse_size
 from actorcomm.cli.bench.turns import Case, Rival, compare
@@ -22,6 +24,7 @@ def run_session(
     peers: str | None,
     algorithms: str | None,
     as_json: bool,
+    plot: Path | None,
     api: str = "own",
 ) -> None:
     check_api(api, placement, algorithms is not None)
@@ -33,6 +36,7 @@ def run_session(
         entries, peers = _choose_algorithms(_words(algorithms), collectives), peers or "none"
     chosen_peers = choose_peers(None if peers is None else _words(peers), placement)
     rows: list[Row] = []
+    conditions, panels = f"{placement}; median of {rounds} turns", []
     with start_crews(api, chosen_peers, placement) as (ours, *others):
         for collective, names in entries.items():
             rivals = [*(Rival(ours, name) for name in names), *map(Rival, others)]
@@ -43,13 +47,15 @@ def run_session(
                     case = Case(collective.name, size, in_place)
                     table += rows_of(case, rivals, compare(rivals, case, rounds), placement)
                 if not as_json:
-                    report.print_table(table, f"{placement}; median of {rounds} turns")
+                    report.print_table(table, conditions)
                 rows += table
+                panels.append(panel_of(table))
     caveat = caveat_for(placement)
     if as_json:
         report.print_json(rows, caveat)
     elif caveat:
         print(caveat)
+    plots.draw(plot, f"{conditions}\n{caveat or ''}", panels)
 
 
 def _words(text: str) -> list[str]:

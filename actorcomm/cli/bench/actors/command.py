@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from actorcomm.cli.bench import plots
 from actorcomm.cli.bench.actors.measure import (
     BARE,
     CASES,
@@ -20,9 +21,11 @@ from actorcomm.cli.bench.actors.measure import (
     compare,
     start,
 )
-from actorcomm.cli.bench.options import Json
+from actorcomm.cli.bench.actors.panels import panels_of
+from actorcomm.cli.bench.options import Json, Plot
 
 CROWD_TARGET = "100,000 within 500 MB"
+BY_CPU_TIME = "The local cases are timed by CPU time."
 
 
 def actors(
@@ -43,6 +46,7 @@ def actors(
         bool, typer.Option("--cpu-time", help="Time the local cases by it, on a busy machine.")
     ] = False,
     as_json: Json = False,
+    plot: Plot = None,
 ) -> None:
     """Calls and casts per second beside other actors, and memory under load."""
     with start([OURS, BARE, *choose_peers(peers)]) as crews:
@@ -57,12 +61,18 @@ def actors(
     if as_json:
         timed = {"local_clock": "cpu" if cpu_time else "wall", "rates": list(map(asdict, rates))}
         print(json.dumps({**timed, "crowd": many, "floods": floods}, indent=1))
-        return
-    _print_rates(rates)
-    if cpu_time:
-        print("The local cases are timed by CPU time.")
+    else:
+        _print_rates(rates)
+        if cpu_time:
+            print(BY_CPU_TIME)
+        _print_memory(many, floods, flood)
+    title = f"Actors; median of {rounds} turns\n{BY_CPU_TIME if cpu_time else ''}"
+    plots.draw(plot, title, panels_of(rates, floods))
+
+
+def _print_memory(many: dict[str, Any], floods: dict[str, Any], flood: float) -> None:
     print(
-        f"{crowd:,} actors: {many['bytes'] / 1e6:,.0f} MB in all, and "
+        f"{many['actors']:,} actors: {many['bytes'] / 1e6:,.0f} MB in all, and "
         f"{many['bytes_per_actor']:,.0f} bytes each (target: {CROWD_TARGET})"
     )
     print(f"a sender ten times faster than its receiver, in MB over {flood:g} s (target: flat)")

@@ -11,8 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from actorcomm.cli.bench import options
+from actorcomm.cli.bench import options, plots
 from actorcomm.cli.bench.codecs.cases import CASES
+from actorcomm.cli.bench.codecs.panels import panels_of
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import format_size, parse_size
@@ -36,6 +37,7 @@ def codecs(
     size: Annotated[str, typer.Option(help="Of a square float32 matrix.")] = "25MiB",
     rounds: options.Rounds = 7,
     as_json: options.Json = False,
+    plot: options.Plot = None,
 ) -> None:
     """The codecs' speed beside torch's, and what each one saves and loses."""
     if (nbytes := parse_size(size)) < SMALLEST_BYTES:
@@ -53,10 +55,12 @@ def codecs(
             {"codec": codec, **crew.ask_all(codec=codec, times=CALLS_PER_TURN)[0]}
             for codec in SURVEYED
         ]
+    title = f"{format_size(nbytes)}, {placement}"
     if as_json:
         print(json.dumps({"bytes": nbytes, "contests": contests, "codecs": surveys}, indent=1))
     else:
-        _print(f"{format_size(nbytes)}, {placement}", contests, surveys)
+        _print(title, contests, surveys)
+    plots.draw(plot, f"Codecs: {title}", panels_of(contests, surveys))
 
 
 def _contest(crew: Crew, name: str, rounds: int) -> dict[str, Any]:

@@ -4,13 +4,15 @@ import json
 import os
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from actorcomm.cli.bench import options
+from actorcomm.cli.bench import options, plots
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.recovery.lineup import FEWEST_HOSTS, OURS, Stage, choose_peers
+from actorcomm.cli.bench.recovery.panels import panel_of
 from actorcomm.cli.bench.recovery.trial import FAULTS, stall_of
 from actorcomm.cli.bench.recovery.work import Brief
 from actorcomm.cli.bench.sizes import format_size, parse_size
@@ -52,10 +54,11 @@ def recovery(
     peers: Peers = None,
     transport: options.Transport = "auto",
     as_json: options.Json = False,
+    plot: options.Plot = None,
 ) -> None:
     """Time how long a killed or frozen rank, or a lost host, stalls the survivors."""
     stage = Stage(Placement.on_loopback(ranks or max(2, nodes), nodes, transport))
-    compare(stage, faults, size, timeout, rounds, peer_rounds, peers, as_json)
+    compare(stage, faults, size, timeout, rounds, peer_rounds, peers, as_json, plot)
 
 
 def compare(
@@ -67,6 +70,7 @@ def compare(
     peer_rounds: int,
     peers: str | None,
     as_json: bool,
+    plot: Path | None,
 ) -> None:
     placement, nbytes = stage.placement, parse_size(size)
     names = _choose_faults(_words(faults), len(placement.sites))
@@ -89,6 +93,8 @@ def compare(
             _print_row([name, *map(_summary, stalls.values()), _ms(target) if target else ""])
     if as_json:
         print(json.dumps(rows, indent=1))
+    title = f"{placement}; {format_size(nbytes)}, and a timeout of {timeout:g} s"
+    plots.draw(plot, title, [panel_of(rows)])
 
 
 def _words(text: str | None) -> list[str] | None:

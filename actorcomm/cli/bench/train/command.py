@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli.bench import options
+from actorcomm.cli.bench import options, plots
 from actorcomm.cli.bench.train import memory, report
 from actorcomm.cli.bench.train.bubble import run_bubble
 from actorcomm.cli.bench.train.contest import run_contest
 from actorcomm.cli.bench.train.disturbances import run_with_a_slow_rank, run_with_kills
 from actorcomm.cli.bench.train.footprint import run_footprint
+from actorcomm.cli.bench.train.panels import panel_of
 from actorcomm.errors import InvalidArgument, install_command, require_choice
 
 DEFAULT_PARTS = ("mlp", "gpt", "kills", "balance")
@@ -54,6 +55,7 @@ def train(
     period: Period = 10.0,
     sleep: Sleep = 0.1,
     as_json: options.Json = False,
+    plot: options.Plot = None,
 ) -> None:
     """The trainer and our backend beside torch, the cost of kills and a slow rank, and sharding."""
     if optimizer is not None:
@@ -75,6 +77,7 @@ def train(
             show(figures[part])
     if as_json:
         print(json.dumps(figures, indent=1))
+    plots.draw(plot, "Training", [panel_of(*each) for each in figures.items()])
 
 
 def _choose_parts(named: str | None) -> list[str]:

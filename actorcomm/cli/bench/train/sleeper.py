@@ -18,20 +18,22 @@ def make_params() -> dict[str, Array]:
     return {"weights": np.zeros_like(_PATTERN), "uses": np.zeros(SAMPLES, np.float32)}
 
 
-def gradients(params: dict[str, Array], indices: Array, step_s: float) -> dict[str, Array]:
-    """An even share of a step takes `step_s`. Under SGD, each sample adds 1 to its `uses`."""
+def gradients(
+    params: dict[str, Array], indices: Array, step_s: float, batch: int = GLOBAL_BATCH
+) -> dict[str, Array]:
+    """An even share of GLOBAL_BATCH takes `step_s`. Under SGD, each sample adds 1 to its `uses`."""
     time.sleep(step_s * len(indices) * RANKS / GLOBAL_BATCH)
     uses = np.zeros_like(params["uses"])
-    np.subtract.at(uses, indices, GLOBAL_BATCH / LEARNING_RATE / len(indices))
+    np.subtract.at(uses, indices, batch / LEARNING_RATE / len(indices))
     return {"weights": params["weights"] - _PATTERN * float(_PULLS[indices].mean()), "uses": uses}
 
 
-def audit(params: dict[str, Array], steps: int) -> dict[str, float]:
+def audit(params: dict[str, Array], steps: int, batch: int = GLOBAL_BATCH) -> dict[str, float]:
     """Compare with so many unshuffled steps, worked out without a trainer."""
-    positions = np.arange(steps * GLOBAL_BATCH) % SAMPLES
+    positions = np.arange(steps * batch) % (SAMPLES - SAMPLES % batch)
     surplus = np.rint(params["uses"]) - np.bincount(positions, minlength=SAMPLES)
     level = 0.0
-    for pull in _PULLS[positions].reshape(steps, GLOBAL_BATCH).mean(axis=1):
+    for pull in _PULLS[positions].reshape(steps, batch).mean(axis=1):
         level -= LEARNING_RATE * (level - pull)
     return {
         "samples_lost": int(-surplus[surplus < 0].sum()),

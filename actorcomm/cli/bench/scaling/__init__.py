@@ -1,0 +1,1 @@
+"""`actorcomm bench scaling`."""
