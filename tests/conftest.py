@@ -11,6 +11,8 @@ from tests.etcd import Etcd
 from tests.etcd import why_unavailable as why_no_etcd
 from tests.gpu import real
 from tests.jobs import Launcher
+from tests.prometheus import Prometheus
+from tests.prometheus import why_unavailable as why_no_prometheus
 
 
 def pytest_addoption(parser):
@@ -78,3 +80,12 @@ def etcd(tmp_path, monkeypatch):
     folders = (tmp_path / f"etcd-{number}" for number in itertools.count())
     with contextlib.ExitStack() as stack:
         yield lambda host=None, ip=None: stack.enter_context(Etcd(next(folders), host, ip))
+
+
+@pytest.fixture
+def prometheus(tmp_path):
+    """`prometheus(target)` starts a real one that scrapes it, and lasts until the test ends."""
+    if (reason := why_no_prometheus()) is not None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda target: stack.enter_context(Prometheus(tmp_path / "prometheus", target))

@@ -32,6 +32,8 @@ from actorcomm.rank.section import RANK_DEFAULTS
 
 WIDTH = 100
 
+_FOR_PEERS = ("tls", "min_ranks", "start_ranks", "join_timeout", "node_timeout")
+
 
 def check(
     file: Annotated[Path | None, typer.Argument(metavar="FILE", readable=False)] = None,
@@ -73,6 +75,8 @@ def _outline(tree: Tree, options: NodeOptions | None) -> Iterator[str]:
             join_timeout=options.join_timeout,
             node_timeout=options.terms.node_timeout,
         )
+    else:
+        yield from filter(str.strip, _settings(tree.node, "  ", **dict.fromkeys(_FOR_PEERS)))
     yield "supervisor"
     yield from _settings(tree.supervisor, "  ")
     yield from _branches(tree.supervisor.children, "  ", options)

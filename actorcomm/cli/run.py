@@ -6,15 +6,22 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from actorcomm.arrays.devices import parse_device
-from actorcomm.cluster.addresses import DEFAULT_PORT, parse_address, parse_host, parse_ports
+from actorcomm.cluster.addresses import (
+    DEFAULT_PORT,
+    parse_address,
+    parse_host,
+    parse_local_port,
+    parse_ports,
+)
 from actorcomm.cluster.etcd.url import parse_url
 from actorcomm.errors import InvalidArgument
 from actorcomm.node import NodeOptions, run_node
+from actorcomm.node.log_lines import LogFormat
 from actorcomm.node.options import DEFAULT_JOIN_TIMEOUT_S, DEFAULT_RESTARTS
 from actorcomm.protocol.joining import NodeTerms
 
@@ -101,6 +108,19 @@ def run(
         str | None,
         typer.Option(metavar="FILE", help="Write a trace of the whole job, for Perfetto."),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT", help="Serve metrics for Prometheus, on loopback by default."
+        ),
+    ] = None,
+    log_format: Annotated[
+        str, typer.Option(metavar="text|json", help="With json, each line is one object.")
+    ] = "text",
+    log_dir: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Also write a log file for each rank, and the node's."),
+    ] = None,
 ) -> None:
     """Run a Python script, or `-m MODULE`, as supervised ranks on one host or several."""
     if command[0] == "-m":
@@ -124,6 +144,9 @@ def run(
         ports=None if ports is None else parse_ports("--ports", ports),
         join_timeout=join_timeout,
         trace=trace,
+        metrics=None if metrics is None else parse_local_port("--metrics", metrics),
+        log_format=cast(LogFormat, log_format),
+        log_dir=log_dir,
         terms=NodeTerms(tls, node_timeout, restart_all=restart_all),
         env={} if master_port is None else {"MASTER_PORT": str(master_port)},
         devices=[parse_device("each of --devices", each) for each in devices.split(",")]

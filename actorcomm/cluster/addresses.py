@@ -42,6 +42,17 @@ def parse_address(
     return Address(host, port)
 
 
+def parse_local_port(option: str, text: str) -> Address:
+    """[HOST:]PORT to listen at, on loopback unless it names a host. Port 0 is any free one."""
+    match = _HOST_AND_PORT.fullmatch(text if ":" in text else f":{text}")
+    host = (match and (match["six"] or match["other"])) or LOOPBACK
+    if not (match and match["port"] and _is_host(host) and float(match["port"]) <= MAX_PORT):
+        raise InvalidArgument(
+            f"{option} takes PORT or HOST:PORT, such as 9400 or 0.0.0.0:9400; got {text!r}"
+        )
+    return Address(host, int(match["port"]))
+
+
 def parse_host(option: str, text: str) -> str:
     host = text[1:-1] if text.startswith("[") and text.endswith("]") else text
     if not _is_host(host) or is_wildcard(host):

@@ -35,11 +35,13 @@ AutoShutdown = Literal["never", "any_significant", "all_significant"]
 Restart = Literal["permanent", "transient", "temporary"]
 OnFailure = Literal["raise", "shrink"]
 Transport = Literal["auto", "shm", "tcp", "nccl", "gloo", "mpi"]
+LogFormat = Literal["text", "json"]
 
 _NAME = Text('a name without "/" or "@" that does not begin with "#"', "^[^#/@][^/@]*$")
 _DOTTED = r"[^\s.:/\\]+(?:\.[^\s.:/\\]+)*"
 _ACTOR = Text('"module:Class", such as "my_app.actors:Counter"', f"^{_DOTTED}:{_DOTTED}$")
 _ADDRESS = Word('an address in quotes, such as "lab-0:29500"')
+_PATH = Text("a path in quotes")
 _NODE_TIME = Time(1.0, 1e6)
 _RANK_TIME = Time(0.1, infinity=inf)
 
@@ -180,6 +182,22 @@ class NodeSpec(Spec, frozen=True, kw_only=True):
     ] = None
     node_timeout: Annotated[
         float | None, Key(_NODE_TIME, "When to go on without a silent node.")
+    ] = None
+    metrics: Annotated[
+        str | None,
+        Key(
+            Word('a port, or an address in quotes such as "0.0.0.0:9400"', or_number=True),
+            "Serve metrics for Prometheus at this [HOST:]PORT, on loopback unless it has a host.",
+        ),
+    ] = None
+    trace: Annotated[
+        str | None, Key(_PATH, "The file for a trace of the whole job, from this file's folder.")
+    ] = None
+    log_format: Annotated[
+        LogFormat | None, Key(Choice(*get_args(LogFormat)), "How the node writes each line.")
+    ] = None
+    log_dir: Annotated[
+        str | None, Key(_PATH, "The folder for a log file of each rank, from this file's folder.")
     ] = None
 
 

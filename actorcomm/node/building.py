@@ -10,7 +10,7 @@ from typing import Any
 from actorcomm.actors import Child, Pool, Supervisor
 from actorcomm.actors.actor import Builder
 from actorcomm.arrays.devices import parse_device
-from actorcomm.cluster.addresses import parse_address, parse_host, parse_ports
+from actorcomm.cluster.addresses import parse_address, parse_host, parse_local_port, parse_ports
 from actorcomm.cluster.etcd.url import is_url, parse_url
 from actorcomm.config import (
     ActorSpec,
@@ -80,7 +80,7 @@ def _pick(spec: object, *keys: str) -> dict[str, Any]:
 
 
 def node_options(tree: Tree) -> NodeOptions | None:
-    """None for a node that has neither ranks nor peers. The command is for `tree.folder`."""
+    """None for a node with no ranks, peers or log options. The command is for `tree.folder`."""
     node, group = tree.node, tree.ranks
     # One rank stands in until the peers are known, since a node alone must have some.
     options = NodeOptions((), 1)
@@ -116,9 +116,20 @@ def node_options(tree: Tree) -> NodeOptions | None:
     take(node.where, "join_timeout", node.join_timeout)
     terms = NodeTerms(node.tls, node.node_timeout, restart_all=bool(group and group.restart_all))
     take(node.where, "node_timeout", terms, field="terms")
+
+    def in_folder(key: str, path: str) -> str:
+        return str(tree.folder / path)
+
+    take(node.where, "metrics", node.metrics, parse_local_port)
+    take(node.where, "trace", node.trace, in_folder)
+    take(node.where, "log_format", node.log_format)
+    take(node.where, "log_dir", node.log_dir, in_folder)
+    for key in "metrics", "trace":
+        if group is None and getattr(node, key) is not None:
+            raise mistake(at_key(node.where, key), "is for a node whose tree has ranks.")
     if group is not None:
         return dataclasses.replace(options, command=find_command(group, tree.folder))
-    return options if has_peers else None
+    return options if has_peers or node.log_format or node.log_dir else None
 
 
 def _for_each(parse: Callable[[str, str], object]) -> Callable[[str, Iterable[str]], object]:

@@ -22,6 +22,7 @@ from actorcomm.node.options import NodeOptions
 from actorcomm.node.participant import Again, Participant
 from actorcomm.node.process import Starter
 from actorcomm.node.roster import Roster
+from actorcomm.node.tally import Tally
 from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol.events import Interrupted
 from actorcomm.protocol.joining import Address
@@ -51,6 +52,7 @@ class JobRunner:
 
     def __init__(self, options: NodeOptions, console: Console, start: Starter) -> None:
         self.options, self._console, self._start = options, console, start
+        self.tally = Tally()
         self.roster: Roster | None = None  # of the newest run
         self.delegate: Delegate | None = None  # likewise
         self.end: End | None = None  # of the newest run, with the words that are still to be said
@@ -162,6 +164,7 @@ class JobRunner:
             "start": self._start,
             "on_line": self._on_line,
             "traces": self.traces,
+            "tally": self.tally,
             "on_seated": self._take_seat,
             "on_end": ended.set_result,
         }

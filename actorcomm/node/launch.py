@@ -1,5 +1,7 @@
 """Setting up a node's process, and the node that `actorcomm run` starts."""
 
+import contextlib
+import logging
 import os
 import re
 import resource
@@ -7,20 +9,22 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from actorcomm.actors import Supervisor, run
 from actorcomm.cluster.addresses import LOOPBACK
 from actorcomm.cluster.listeners import listen_for_nodes
 from actorcomm.cluster.secret import find_secret
-from actorcomm.errors import InvalidArgument
+from actorcomm.errors import ActorcommError, InvalidArgument
 from actorcomm.node.console import Console, ConsoleLog
 from actorcomm.node.job import JobRunner
 from actorcomm.node.life import Life, Setup
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.process import Starter, spawn_rank
 from actorcomm.protocol.joining import Address
+from actorcomm.protocol.orders import FAILED, REFUSED
 
 DESCRIPTORS_PER_RANK = 16
 AMPLE_DESCRIPTORS = 65_536
@@ -29,8 +33,28 @@ JOB_NAME = "ranks"  # in a generated tree
 
 def run_node(options: NodeOptions) -> int:
     """Run supervised ranks until this node's part in the job ends, and return its exit code."""
-    setup = prepare(default_name(), options, Console())
-    return serve_job(setup, partial(spawn_rank, options, setup.console), stopping_signals())
+    with open_console(name := default_name(), options) as console:
+        setup = prepare(name, options, console)
+        return serve_job(setup, partial(spawn_rank, options, console), stopping_signals())
+
+
+@contextlib.contextmanager
+def open_console(name: str, options: NodeOptions) -> Iterator[Console]:
+    """With JSON, an error that ends the node is a record too."""
+    console = Console(name, options.log_format, options.log_dir)
+    try:
+        console.capture()
+        yield console
+    except Exception as error:
+        if not console.is_json:
+            raise
+        is_ours = isinstance(error, ActorcommError)
+        console.release(patient=True)
+        console.say(str(error) if is_ours else traceback.format_exc().rstrip(), logging.ERROR)
+        console.drain(patient=True)
+        sys.exit(REFUSED if is_ours else FAILED)
+    finally:
+        console.release(patient=False)
 
 
 def prepare(name: str, options: NodeOptions, console: Console) -> Setup:
@@ -67,10 +91,16 @@ def serve(setup: Setup, top: Supervisor, job: JobRunner | None, stopped_by: Sequ
     _allow_descriptors(descriptors_for(setup.options.ranks))
     console, life = setup.console, Life(setup, top, job)
     ConsoleLog(console).install()
+    if setup.options.metrics is not None and job is not None:
+        from actorcomm.node.metrics import serve_metrics
+
+        address = serve_metrics(setup.options.metrics, setup.name, job)
+        console.say(f"serving metrics at http://{address}/metrics")
     end = run(life.live(stopped_by))
+    console.release(patient=not life.signals)
     console.drain(patient=not life.signals)
     for line in end.last_words:
-        console.say(line)
+        console.say(line, logging.ERROR if end.code else logging.INFO)
     if end.last_words:
         console.drain(patient=not life.signals)
     if not life.tree.join():  # Python's exit would wait for the threads that an actor is stuck in.

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from actorcomm.arrays._native import MAX_MEMBERS
 from actorcomm.cluster.etcd.url import EtcdUrl
-from actorcomm.errors import InvalidArgument, require_count, require_number
+from actorcomm.errors import InvalidArgument, require_choice, require_count, require_number
+from actorcomm.node.log_lines import LogFormat
 from actorcomm.protocol.coordinator import MAX_RANKS
 from actorcomm.protocol.joining import Address, NodeTerms
 
@@ -41,6 +43,9 @@ class NodeOptions:
     start_ranks: int | None = None
     etcd: EtcdUrl | None = None  # With it, `join` is only for reaching other nodes' actors.
     trace: str | None = None  # the file for a trace of the whole job
+    metrics: Address | None = None  # where Prometheus may scrape
+    log_format: LogFormat = "text"
+    log_dir: str | None = None
 
     def __post_init__(self) -> None:
         is_alone = self.listen is None and not self.join and self.etcd is None
@@ -52,6 +57,9 @@ class NodeOptions:
                 "rank, such as 0,1,cpu. A GPU may be listed more than once."
             )
         require_count("restarts", self.restarts, 0)
+        require_choice("--log-format", self.log_format, get_args(LogFormat))
+        if self.log_dir == "":
+            raise InvalidArgument("--log-dir is empty; name a folder, or leave it out")
         counts = {"--min-ranks": self.min_ranks, "--start-ranks": self.start_ranks}
         for option, count in counts.items():
             if count is not None and require_count(option, count, 1) > MAX_RANKS:

@@ -33,6 +33,7 @@ from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.node.process import Starter
 from actorcomm.node.ranks import Ranks
 from actorcomm.node.roster import Roster
+from actorcomm.node.tally import Tally
 from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.events import Event, Exited, Interrupted, Joining
@@ -80,13 +81,14 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         console: Console,
         start: Starter,
         traces: TraceDesk,
+        tally: Tally,
         on_seated: Callable[[Roster, Delegate], None],
         on_end: Callable[[End | Again | Reason], None],
     ) -> None:
         self._options, self._keys, self._gate = options, keys, gate
         self._peers, self._was_evicted, self._on_line = peers, was_evicted, on_line
         self._console, self._start, self._traces = console, start, traces
-        self._on_seated, self._on_end = on_seated, on_end
+        self._tally, self._on_seated, self._on_end = tally, on_seated, on_end
         self._stack = contextlib.AsyncExitStack()
         self._place: _Place | None = None
         self._register: Register | None = None
@@ -258,6 +260,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
             self._start,
             console,
             self._traces,
+            self._tally,
             self._post,
             self.spawn,
         )

@@ -10,8 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from actorcomm.cluster.environment import LODGING_VARIABLE, Ticket
-from actorcomm.node.console import STDERR, STDOUT, Console, start_thread
+from actorcomm.cluster.log_pipe import LOG_PIPE_VARIABLE, describe_pipe
+from actorcomm.node.console import Console, start_thread
+from actorcomm.node.log_lines import STDERR, STDOUT
 from actorcomm.node.options import NodeOptions
+from actorcomm.protocol.messages import Member
 
 LAST_WORDS_S = 0.2
 
@@ -38,12 +41,20 @@ def spawn_rank(
     threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)}
     given = dict(os.environ)
-    given.pop(LODGING_VARIABLE, None)  # of another node, whose rank has started this one
+    for name in LODGING_VARIABLE, LOG_PIPE_VARIABLE:
+        given.pop(name, None)  # of another node, whose rank has started this one
     given |= {**variables, **options.env}
-    environment, rank = defaults | given | ticket.to_environment(), ticket.member.rank
-    return RankProcess(
-        options.command, environment, rank, console, on_exit, options.folder, descriptors
-    )
+    environment, member = defaults | given | ticket.to_environment(), ticket.member
+    with contextlib.ExitStack() as stack:
+        if console.is_json:
+            reading, writing = os.pipe()
+            stack.callback(os.close, writing)
+            console.relay_records(os.fdopen(reading, "rb"), member)
+            environment[LOG_PIPE_VARIABLE] = describe_pipe(writing)
+            descriptors = [*descriptors, writing]
+        return RankProcess(
+            options.command, environment, member, console, on_exit, options.folder, descriptors
+        )
 
 
 class RankProcess:
@@ -57,7 +68,7 @@ class RankProcess:
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        rank: int,
+        member: Member,
         console: Console,
         on_exit: Callable[[int], None],
         folder: str | None = None,
@@ -85,8 +96,9 @@ class RankProcess:
         self._reaping = threading.Lock()
         assert self._process.stdout is not None
         assert self._process.stderr is not None
-        console.relay(self._process.stdout, STDOUT, rank)
-        self._last_words = console.relay(self._process.stderr, STDERR, rank)
+        console.note_start(member, self.pid)
+        console.relay(self._process.stdout, STDOUT, member)
+        self._last_words = console.relay(self._process.stderr, STDERR, member)
         start_thread(self._watch, on_exit)
 
     def signal_group(self, number: int) -> None:

@@ -18,6 +18,7 @@ from actorcomm.node.options import NodeOptions
 from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import Process, Starter
 from actorcomm.node.roster import Roster
+from actorcomm.node.tally import Tally
 from actorcomm.node.torchrun import torchrun_variables
 from actorcomm.node.trace_desk import TraceDesk
 from actorcomm.protocol import actions, events, messages, orders
@@ -47,11 +48,12 @@ class Ranks:
         start: Starter,
         console: Console,
         traces: TraceDesk,
+        tally: Tally,
         report: Callable[[events.Event], None],
         spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
     ) -> None:
         self._options, self._job, self._keys, self._console = options, job, keys, console
-        self._traces, self._has_advised = traces, False
+        self._traces, self._tally, self._has_advised = traces, tally, False
         self._host, self._start, self._report, self._run = host, start, report, spawn
         # It names the broker's socket, so nodes that share a host cannot use the job's.
         self._id = secrets.token_hex(12)
@@ -69,6 +71,7 @@ class Ranks:
         self._stopped_by: int | None = None
         self._cut_off: messages.CutOff | None = None
         self._doomed: set[Member] = set()  # They were running when the node was cut off.
+        self._dismissed: set[Member] = set()  # How they end is no failure of theirs.
         self._changed = asyncio.Event()
         self.roster = Roster(self._send, report)
         spawn(self._listen())
@@ -99,6 +102,7 @@ class Ranks:
                 self._processes[member].signal_group(signal.SIGKILL)
             case actions.Terminate(member, is_exiting) if member in self._processes:
                 if not is_exiting:
+                    self._dismissed.add(member)
                     self._processes[member].signal_group(signal.SIGTERM)
                 self._run(_kill_after(self._options.grace, self._processes[member]))
             case actions.Retire(session, view):
@@ -107,6 +111,9 @@ class Ranks:
     def forget(self, member: Member, code: int) -> None:
         """Its process has exited."""
         self.roster.note_exit(member, code)
+        if code and self._stopped_by is None and member not in self._dismissed:
+            self._tally.note_failure(member.rank)
+        self._dismissed.discard(member)
         self._traces.tracer.drop(member)
         if (process := self._processes.pop(member, None)) is not None and code:
             self._traces.tracer.mark(
@@ -206,6 +213,7 @@ class Ranks:
         endpoint, secret = self._switchboard.endpoint, self._keys.secret
         ticket = Ticket(endpoint, self._id, member, secret, local_rank, device, self._host)
         variables = torchrun_variables(lineup, member.rank, master.host, self._job)
+        self._tally.note_start(member.rank, local_rank)
         try:
             process = self._start(ticket, variables, exited)
         except OSError as error:

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from actorcomm.cluster.dumps import fetch_dump
 from actorcomm.errors import InvalidArgument
@@ -17,6 +17,8 @@ from actorcomm.protocol.messages import Member
 
 POLL_S = 0.02
 BUSY_S = 3.0  # without a reading, of which a rank sends one a second
+
+State = Literal["starting", "running", "busy", "left", "ended", "failed"]
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +40,7 @@ class Entry:
         return self.hello is not None and not self.has_left and self.code is None
 
     @property
-    def state(self) -> str:
+    def state(self) -> State:
         if self.code is not None:
             return "ended" if self.code == 0 else "failed"
         if self.is_connected:

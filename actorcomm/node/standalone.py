@@ -10,9 +10,8 @@ from actorcomm.actors import Child
 from actorcomm.cluster.environment import Lodging
 from actorcomm.config import ChildSpec, NestedSpec, RanksSpec, Tree, rank_to_json, read_tree
 from actorcomm.node.building import build_supervisor, node_options
-from actorcomm.node.console import Console
 from actorcomm.node.job import JobRunner
-from actorcomm.node.launch import default_name, prepare, serve, stopping_signals
+from actorcomm.node.launch import default_name, open_console, prepare, serve, stopping_signals
 from actorcomm.node.life import Setup
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.process import spawn_rank
@@ -20,9 +19,14 @@ from actorcomm.node.process import spawn_rank
 
 def run_file(path: str) -> int:
     """Returns the node's exit code. Every mistake in the file is raised before anything starts."""
-    tree, job = read_tree(path), None
-    options = node_options(tree) or NodeOptions((), 1)
-    setup = prepare(tree.node.name or default_name(), options, Console())
+    tree = read_tree(path)
+    name, options = tree.node.name or default_name(), node_options(tree) or NodeOptions((), 1)
+    with open_console(name, options) as console:
+        return _run_tree(tree, prepare(name, options, console))
+
+
+def _run_tree(tree: Tree, setup: Setup) -> int:
+    job = None
     if (group := tree.ranks) is not None:
         options = _for_ranks(setup, group, tree)
         job = JobRunner(options, setup.console, partial(spawn_rank, options, setup.console))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.arrays.devices import parse_device
+from actorcomm.cluster.log_pipe import send_records_to_node
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.termination import die_on_sigterm
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
@@ -140,6 +141,7 @@ class Connection:
     def _begin(self) -> RankTree:
         if self._tree is not None:
             raise InvalidArgument("this connect() is already open; share its communicator")
+        send_records_to_node()
         with contextlib.ExitStack() as stack:
             venue: Venue | None = assigned_venue.get()
             if venue is None:

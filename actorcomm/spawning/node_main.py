@@ -45,7 +45,7 @@ STDIN = 0
 
 
 class QuietConsole(Console):
-    def say(self, text: str) -> None:
+    def show(self, text: str, level: str, logger: str) -> None:
         pass
 
 

@@ -118,6 +118,8 @@ class RandomTrees:
     def node(self):
         keys = {"join": self.words(["lab-0", "[::1]:4000"]), "ports": ("29501", 29501)}
         keys |= {"min_ranks": self.count(), "join_timeout": self.time(), "tls": (True, True)}
+        keys |= {"metrics": ("9400", 9400), "log_format": self.choice("text", "json")}
+        keys |= {"trace": ("t.json", "t.json"), "log_dir": ("my logs", "my logs")}
         return self.table(config.NodeSpec, {}, keys | {"name": ("läb", "läb")})
 
     def rank(self):
