@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from actorcomm.telemetry.diagnosis import Diagnosis
     from actorcomm.telemetry.stats import Stats
     from actorcomm.training.sites.arrays import FederatedAveraging, LocalSGD, Round
+    from actorcomm.training.tensorboard import TensorBoard
     from actorcomm.training.trainer import ArrayTrainer, Step
     from actorcomm.training.tuning import Tuning
 else:
@@ -80,6 +81,7 @@ else:
         "Round": "training.sites.arrays",
         "Stats": "telemetry.stats",
         "Step": "training.trainer",
+        "TensorBoard": "training.tensorboard",
         "Tuning": "training.tuning",
         "attach": "cluster.attachment",
         "connect": "rank.connect",
@@ -148,6 +150,7 @@ __all__ = [
     "Step",
     "Supervisor",
     "SupervisorGaveUp",
+    "TensorBoard",
     "Timer",
     "Tuning",
     "Unavailable",

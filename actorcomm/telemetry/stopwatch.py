@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 
-from actorcomm.telemetry.figures import WORK, LayerTimes, Part, TrainingStats
+from actorcomm.telemetry.figures import WORK, LayerTimes, Part, Timing, TrainingStats
 from actorcomm.telemetry.history import MAX_SAMPLES, History
 from actorcomm.telemetry.meter import Meter
 from actorcomm.telemetry.ring import Kind
@@ -76,6 +76,16 @@ class Stopwatch:
         if self.history.is_due(seconds := sum(parts.values())):
             self.history.add(seconds, samples, tokens)
 
+    def unblocked_now(self) -> float:
+        """A clock that stands still while the program is blocked in an operation."""
+        return (now := self._meter.now()) - self._meter.exposed_at(now)
+
+    def note_layer(self, name: str, forward_s: float, backward_s: float | None) -> None:
+        """One call of it."""
+        known = self.layers.get(name, LayerTimes())
+        forward, backward = _with(known.forward, forward_s), _with(known.backward, backward_s)
+        self.layers[name] = LayerTimes(forward, backward)
+
     def read(self, samples_kept: int = MAX_SAMPLES) -> TrainingStats | None:
         """From any thread."""
         if (totals := self._totals) is None:
@@ -88,3 +98,9 @@ class Stopwatch:
 
     def _sum_work(self) -> float:
         return sum([self._parts.get(part, 0.0) for part in WORK])
+
+
+def _with(timing: Timing | None, seconds: float | None) -> Timing | None:
+    if seconds is None:
+        return timing
+    return Timing.of(seconds) if timing is None else timing + Timing.of(seconds)

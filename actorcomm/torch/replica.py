@@ -11,11 +11,13 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.errors import InvalidArgument
 from actorcomm.optim.learner import RuleLearner
 from actorcomm.optim.rules import Rule
+from actorcomm.telemetry.stopwatch import Stopwatch
 from actorcomm.torch.backward import Collector
 from actorcomm.torch.buffers import ModuleBuffers, is_dense
 from actorcomm.torch.learner import TorchLearner
 from actorcomm.torch.parameters import Views, check_model, device_of, name_all
 from actorcomm.torch.randomness import Dice
+from actorcomm.torch.timing import LayerTimer
 from actorcomm.training.replica import Replica
 from actorcomm.training.share import Share
 
@@ -27,6 +29,8 @@ class ModuleReplica(Replica):
     learner: RuleLearner | TorchLearner
     buffers: ModuleBuffers
     passes = ("forward", "backward")
+    layer_stopwatch: Stopwatch | None = None  # if the layers are timed
+    _timer: LayerTimer | None = None  # of the open micro-batch
 
     def __init__(
         self, model: Any, optimizer: Any, scheduler: Any, precision: str, is_exact: bool
@@ -84,13 +88,18 @@ class ModuleReplica(Replica):
     @contextlib.contextmanager
     def computing(self, seed: int) -> Iterator[None]:
         self._collector.clear()
-        with Dice(seed, self.device).rolling(), self._autocast(True):
+        with Dice(seed, self.device).rolling(), self._autocast(True), self._timing():
             yield
+
+    def before_backward(self, loss: Any) -> None:
+        if self._timer is not None:
+            self._timer.follow(loss)
 
     def backward(self, loss: Any, weight: float, share: Share) -> None:
         self.buffers.capture()
         share.begin(weight)
         if weight or share.sink.weighs_loss:
+            self.before_backward(loss)
             with self._autocast(False):
                 self._collector.backward(loss, share)
         if weight:  # A micro-batch without may well be NaN.
@@ -98,13 +107,14 @@ class ModuleReplica(Replica):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = self._modes()
+        modes, stopwatch, self.layer_stopwatch = self._modes(), self.layer_stopwatch, None
         try:
             self.module.eval()
             with torch.no_grad():
                 yield
         finally:
             self._set_modes(modes)
+            self.layer_stopwatch = stopwatch
 
     def export_rest(self) -> dict[str, Any]:
         """With all that a script may switch as training goes on."""
@@ -156,6 +166,12 @@ class ModuleReplica(Replica):
             self.device = device_of(trained)
             self.on_gpu = self.device.type == "cuda"
             self._trained, self._collector = Views(trained), Collector(trained)
+
+    def _timing(self) -> contextlib.AbstractContextManager[object]:
+        if self.layer_stopwatch is None:
+            return contextlib.nullcontext()
+        self._timer = LayerTimer(self.module, self.device, self.layer_stopwatch)
+        return self._timer.timing()
 
     def _autocast(self, is_on: bool) -> contextlib.AbstractContextManager[object]:
         if self._half is None:

@@ -1,6 +1,6 @@
 """Local SGD and federated averaging for a torch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from actorcomm.errors import InvalidArgument
 from actorcomm.torch.data import Loading
 from actorcomm.torch.parameters import Views, view_of
 from actorcomm.torch.replica import ModuleReplica
+from actorcomm.torch.timing import check_timing
 from actorcomm.torch.trainer import check_loss
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script
-from actorcomm.training.sites.engine import Sites
+from actorcomm.training.sites.engine import OPTIONS, Sites
 from actorcomm.training.sites.methods import BaseFederatedAveraging, BaseLocalSGD
 from actorcomm.training.sites.round import BaseRound
 
@@ -30,9 +31,11 @@ class Round(BaseRound[Any]):
         """
         work, trained, gradients = self._work, self._work.gradients.params, {}
         assert isinstance(trained, Views)
+        assert isinstance(work.replica, ModuleReplica)
         weight = work.check_weight(weight, self._call)
         if weight:
             check_loss(loss)
+            work.replica.before_backward(loss)
             loss.backward()
         for name, each in trained.tensors.items():
             if each.grad is not None:
@@ -51,6 +54,8 @@ class _SiteReplica(ModuleReplica):
 
 
 class _OnModule(Sites):
+    _known_options = (*OPTIONS, "time_layers")
+
     def rounds(
         self,
         dataset: Any,
@@ -69,6 +74,11 @@ class _OnModule(Sites):
         has_batches = not loading.is_indexed or self._has_batches(len(dataset), drop_last)
         source = loading.open(self._sampling(drop_last)) if has_batches else None
         return self._rounds(Round, source, max_rounds)
+
+    def _take_own_options(self, model: Any, options: Mapping[str, Any]) -> None:
+        assert isinstance(self._replica, ModuleReplica)
+        check_timing(model, time_layers := options.get("time_layers", False))
+        self._replica.layer_stopwatch = self._stepper.stopwatch if time_layers else None
 
     def _make_replica(self, model: Any, optimizer: Any, scheduler: Any) -> Replica:
         if isinstance(model, dict):

@@ -12,6 +12,7 @@ from actorcomm.torch import recompute as recomputing
 from actorcomm.torch import sharding
 from actorcomm.torch.data import Loading
 from actorcomm.torch.replica import ModuleReplica
+from actorcomm.torch.timing import check_timing
 from actorcomm.training.engine import Engine, check_comm
 from actorcomm.training.options import Options
 from actorcomm.training.script import Script
@@ -91,10 +92,12 @@ class Trainer(Engine):
     the number of updates to the learning rate. `recompute` names the modules whose activations are
     computed again in backward. `threads` sets torch's, which `reproducible` otherwise sets to 1.
     `mesh` is the one over which the model is spread. `init` fills one that is on the meta device.
+    `time_layers` adds each layer's times to `stats()`.
 
     The other options are micro_batch, shuffle, seed, codec, clip_norm, precision, loss_scale,
     reproducible, balance, tune, bucket_bytes, zero_stage, replicas, offload, pool_bytes,
-    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds and checkpoint_keep.
+    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds, checkpoint_keep, log and
+    log_every.
     """
 
     _replica: ModuleReplica
@@ -113,11 +116,13 @@ class Trainer(Engine):
         threads: int | None = None,
         mesh: Any = None,
         init: Any = None,
+        time_layers: bool = False,
         **options: Any,
     ) -> None:
         check_comm(comm)
         checked = Options.of(options | {"global_batch": global_batch})
         count = None if threads is None else require_count("threads", threads, 1)
+        check_timing(model, time_layers)
         first_values = sharding.give_values(comm, model, init, checked)
         replica = ModuleReplica(
             model, optimizer, scheduler, checked.precision, checked.reproducible
@@ -127,6 +132,7 @@ class Trainer(Engine):
         if count or checked.reproducible:  # A node gives its ranks more, the fewer they are.
             torch.set_num_threads(count or 1)
         super().__init__(comm, replica, checked, extra, scheme)
+        replica.layer_stopwatch = self._stepper.stopwatch if time_layers else None
 
     def steps(
         self,

@@ -29,6 +29,7 @@ from actorcomm.training import extra as extras
 from actorcomm.training.averages import swapping_in_averages
 from actorcomm.training.checkpoints import Keeper, Saved, export_model
 from actorcomm.training.evaluation import Evaluation
+from actorcomm.training.logbook import check_scalars
 from actorcomm.training.options import Options
 from actorcomm.training.recovery import recover
 from actorcomm.training.replay import End, Replay
@@ -123,6 +124,14 @@ class Engine:
                 block_on(recover(comm))
         return self.stats()
 
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        """Give the loggers numbers of your own, for the step that committed last. All ranks call
+        it, between two steps. A script that is passing through what has been done logs nothing."""
+        checked = check_scalars(scalars)
+        self._take_state()
+        if (logbook := self._stepper.logbook) is not None and not self._replay.is_behind:
+            logbook.add(max(0, self._count_steps_seen() - 1), checked)
+
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it, the model has the weights that `AveragedAdam` has averaged. All that it had
@@ -139,6 +148,10 @@ class Engine:
                 yield
             finally:
                 self._is_averaged = was_averaged
+
+    def _count_steps_seen(self) -> int:
+        """Those that have committed, as the user's loop knows it."""
+        return self._stepper.cursor.step
 
     def _describe_model(self) -> str:
         digest = hashlib.sha256(repr(self._stepper.layout()).encode()).hexdigest()[:8]
@@ -295,6 +308,8 @@ class Engine:
             comm._engine.pool.release_idle(older_than_s=0)
         self._has_state = self._is_synced = True
         self._acquainted = set(standing.members)
+        if stepper.logbook is not None:
+            stepper.logbook.after_sync(stepper.cursor.step)
 
     def _save(self, is_last: bool) -> Waits[bool]:
         """If it is time. Returns whether this rank may drain."""
@@ -356,6 +371,8 @@ class Engine:
         held = self._replay.held
         live = {"pacer": self._stepper.pacer.export(), "is_resuming": held is not None}
         live["owes_boundary"] = self._owes_boundary
+        if self._stepper.logbook is not None:
+            live["logbook"] = self._stepper.logbook.export()
         return (
             self._export() if held is None else {**held, "conditions": self._conditions()}
         ) | live
@@ -366,6 +383,8 @@ class Engine:
                 f"rank {self._comm.rank} would not compute the same bits as the others: "
                 f"{differences}. Use alike machines and versions, or reproducible=False."
             )
+        if (entries := state.pop("logbook", None)) and self._stepper.logbook is not None:
+            self._stepper.logbook.load(entries)
         self._hold(state)
         self._replay.is_alone, self._owes_boundary = (
             not state["is_resuming"],

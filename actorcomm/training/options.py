@@ -12,6 +12,7 @@ from actorcomm.compression.parse import as_codec
 from actorcomm.errors import InvalidArgument, require_choice, require_count, require_number
 from actorcomm.optim.scaling import LossScale
 from actorcomm.storage import as_folder
+from actorcomm.training.logbook import Logger, check_loggers
 from actorcomm.training.tuning import Tuning
 
 LOSS_SCALES = {"fp32": None, "fp16": LossScale(), "bf16": LossScale(256.0)}
@@ -50,6 +51,8 @@ class Options:
     checkpoint_every: int | None = 1000
     checkpoint_seconds: float | None = 300.0
     checkpoint_keep: int | None = 3
+    log: tuple[Logger, ...] | None = None
+    log_every: int = 1
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -82,6 +85,8 @@ class Options:
         self._check("codec", lambda _, value: as_codec(value))
         self._check("loss_scale", _check_loss_scale)
         self._check("tune", _check_tuning)
+        self._check("log", check_loggers)
+        self.log_every = require_count("log_every", self.log_every, 1)
         self.precision = self.precision or "fp32"
         require_choice("precision", self.precision, LOSS_SCALES)
         self.loss_scale = self.loss_scale or LOSS_SCALES[self.precision]

@@ -78,6 +78,13 @@ class Replica(ABC):
         """What the bits of a gradient depend on."""
         return {"numpy": np.__version__, "instruction set": _native.INSTRUCTION_SET}
 
+    def learning_rate(self) -> float | None:
+        """For the next update. Of a torch optimizer, the first group's."""
+        if isinstance(self.optimizer, Rule):
+            return self.optimizer.lr
+        rate = self.optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
     def begin_step(self) -> None:  # noqa: B027
         pass
 

@@ -26,6 +26,7 @@ from actorcomm.training.evaluation import Evaluation
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.flight import Flight
 from actorcomm.training.gradients import FIXED_RANGE, GradientSum
+from actorcomm.training.logbook import Logbook
 from actorcomm.training.memory import Watch, bytes_in
 from actorcomm.training.options import Options
 from actorcomm.training.pacing import Pacer, Teams
@@ -80,8 +81,12 @@ class Stepper:
         self.failure = ""  # why that cannot go on
         self.sums = self._new_sums()
         self.stopwatch = Stopwatch(comm._tree.meter)
+        self.logbook: Logbook | None = None
+        if options.log:
+            self.logbook = Logbook(comm, options.log, options.log_every, self.stopwatch)
         self._updates, self._weighs_at = 0, 0.0
         self._weight = 0.0  # of the last step
+        self._learning_rate: float | None = None  # the same, if there is a logbook
         self._watch = Watch(comm._engine.pool, options.release_above)
         if options.pool_bytes is not None:
             comm._engine.pool.limit_to(options.pool_bytes)
@@ -184,10 +189,20 @@ class Stepper:
             if self.cursor != share.cursor:
                 own = sum(map(len, share.rows))
                 self.note_end(step.index, len(share.span.positions), own, self._weight)
+                if self.logbook is not None:
+                    self.logbook.note_step(step.index, self._scalars(step))
             vars(share).pop("sink", None)  # The step may live on, but not its gradients.
         except (Exception, KeyboardInterrupt) as error:
             self.failure = describe_reason(error)
             raise
+
+    def _scalars(self, step: BaseStep[Any]) -> dict[str, float | None]:
+        return {
+            "loss": step.loss if self._weight else None,
+            "grad_norm": None if step.skipped else step.grad_norm,
+            "learning_rate": self._learning_rate,
+            "loss_scale": None if self._options.loss_scale is None else step.loss_scale,
+        }
 
     def _take(self, share: Share, step: BaseStep[Any]) -> Iterator[Any]:
         if self._replica.trained() is not self.sums.params:
@@ -242,6 +257,8 @@ class Stepper:
         shares, tally = reduced.shares, reduced.tally
         step.loss, step.skipped, self._weight = tally.loss, True, tally.weight
         step.shares = {rank: sum(map(len, pieces)) for rank, pieces in shares.items()}
+        if self.logbook is not None:
+            self._learning_rate = self._replica.learning_rate()
         if weight := tally.weight:  # A step in which nothing has any weight has no gradient.
             scale = 1.0 if is_mean else len(share.span.positions) / weight
             step.grad_norm, step.skipped = yield from self._update(reduced, scale)

@@ -52,7 +52,8 @@ class ArrayTrainer(Engine):
 
     The other options are micro_batch, shuffle, seed, codec, clip_norm, precision, loss_scale,
     reproducible, balance, tune, bucket_bytes, zero_stage, replicas, offload, pool_bytes,
-    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds and checkpoint_keep.
+    release_above, checkpoint_dir, checkpoint_every, checkpoint_seconds, checkpoint_keep, log and
+    log_every.
     """
 
     def __init__(

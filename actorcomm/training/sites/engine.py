@@ -38,7 +38,7 @@ from actorcomm.training.sources import Cursor, Sampling, Source
 log = logging.getLogger("actorcomm")
 
 OPTIONS = (
-    *("shuffle", "seed", "codec", "clip_norm"),
+    *("shuffle", "seed", "codec", "clip_norm", "log", "log_every"),
     *("checkpoint_dir", "checkpoint_every", "checkpoint_seconds", "checkpoint_keep"),
 )
 MAX_MISSED_ROUNDS = 1000  # in a row. After that, the others wait for the site.
@@ -54,6 +54,8 @@ _MAY_BE_LATE = (
 
 
 class Sites(Engine, ABC):
+    _known_options: tuple[str, ...] = OPTIONS
+
     def __init__(
         self,
         comm: Communicator,
@@ -67,16 +69,19 @@ class Sites(Engine, ABC):
         options: Mapping[str, Any],
     ) -> None:
         check_comm(comm)
-        if unknown := [name for name in options if name not in OPTIONS]:
+        if unknown := [name for name in options if name not in self._known_options]:
             raise InvalidArgument(
                 f"{type(self).__name__} has no option {unknown[0]!r}; it has "
-                f"{', '.join(OPTIONS)}, and those in its signature"
+                f"{', '.join(self._known_options)}, and those in its signature"
             )
         self.outer_optimizer = _check_outer(outer, optimizer)
         size = require_count("batch_size", batch_size, 1)
-        checked = Options.of({**options, "global_batch": size})
+        checked = Options.of(
+            {n: options[n] for n in OPTIONS if n in options} | {"global_batch": size}
+        )
         super().__init__(comm, self._make_replica(model, optimizer, scheduler), checked, extra)
         self._plan = plan
+        self._take_own_options(model, options)
         # Some optimizers, such as Adagrad, have state from the start.
         self._first_moments = copy.deepcopy(self._replica.learner.export()["moments"])
         self._common = CommonModel(
@@ -97,6 +102,9 @@ class Sites(Engine, ABC):
 
     @abstractmethod
     def _make_replica(self, model: Any, optimizer: Any, scheduler: Any) -> Replica: ...
+
+    def _take_own_options(self, model: Any, options: Mapping[str, Any]) -> None:
+        """Those that only this kind of model has."""
 
     def _blank(self, learner: dict[str, Any]) -> dict[str, Any]:
         """A learner's export with its settings, but without what it remembers of gradients."""
@@ -160,6 +168,7 @@ class Sites(Engine, ABC):
         if trained is not stepper.sums.params:
             stepper.sums = GradientSum(trained, comm.shared_empty, False)
         call, work, has_data = self._open(), self._new_work(), source is not None
+        rate = None if stepper.logbook is None else replica.learning_rate()
         stand_in = None
         if self._plan.deadline is not None:
             stand_in = StandIn(comm._tree, partial(self._stand_in, call, has_data, end))
@@ -172,13 +181,15 @@ class Sites(Engine, ABC):
                 )
             if stand_in is not None:
                 yield from stand_in.dismiss()
-            if not self._unseen:
+            if is_in_time := not self._unseen:
                 weight = work.weight / self._plan.local_epochs
                 yield from self._close(call, Reply(True, False, has_data, weight, work.loss))
             self._common.give_out()
             if work.weight and not self._plan.keeps_optimizer_state:
                 yield from self._reset_optimizer()
             stepper.note_end(call.number, work.samples, work.samples, work.weight)
+            if is_in_time:
+                self._log_round(rate)
             yield from self._reveal(round_)
 
         stepper.unfinished, self._has_stepped = call.number, True
@@ -204,6 +215,13 @@ class Sites(Engine, ABC):
             if self._comm.rank == self._comm.leader:
                 _warn_of_trouble(result)
 
+    def _log_round(self, learning_rate: float | None) -> None:
+        """The one that has just closed. A sync must not come first, so a stand-in does it too."""
+        logbook, result = self._stepper.logbook, self._unseen[-1]
+        if logbook is not None and not result.is_hopeless:
+            loss = result.loss if result.weights else None
+            logbook.note_step(result.number, {"loss": loss, "learning_rate": learning_rate})
+
     def _reveal(self, round_: BaseRound[Any]) -> Iterator[Any]:
         result, self._stepper.unfinished = self._unseen.popleft(), None
         round_._show(result)
@@ -219,6 +237,7 @@ class Sites(Engine, ABC):
         moment = self._closes_at
         while moment is not None and (yield from stand_in.waits_until(moment)):
             yield from self._close(call, Reply(is_late=True, has_data=has_data))
+            self._log_round(None)
             if self._unseen[-1].is_hopeless or len(self._unseen) >= MAX_MISSED_ROUNDS:
                 return
             yield from self._sync(end)
@@ -250,6 +269,9 @@ class Sites(Engine, ABC):
         yield from outcome(stepper.ask(Import(stepper.model, self._blank(state))))
 
     # What differs from a trainer's steps.
+
+    def _count_steps_seen(self) -> int:
+        return self._stepper.cursor.step - len(self._unseen)
 
     def _check_committed(self) -> None:
         if self._stepper.unfinished is not None:

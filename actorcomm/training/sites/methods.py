@@ -27,7 +27,7 @@ class BaseLocalSGD(Sites):
         With an `outer_optimizer` their mean change is its gradient instead, as in DiLoCo. Each
         site keeps its own optimizer's state, and a replacement starts with a peer's. The other
         options are shuffle, seed, codec, clip_norm, checkpoint_dir, checkpoint_every,
-        checkpoint_seconds and checkpoint_keep.
+        checkpoint_seconds, checkpoint_keep, log and log_every, and for torch time_layers.
         """
         plan = LocalSteps(local_steps)
         super().__init__(
