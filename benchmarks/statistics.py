@@ -110,9 +110,11 @@ def panel_of(figures):
     costs = {"paired difference": figures["difference_s"], "95%: from": low, "95%: to": high}
     if figures["direct"]:
         costs["timed directly"] = figures["direct"]["seconds"]
-    series = {"": {name: 1e6 * seconds for name, seconds in costs.items()}}
+    is_step = figures["case"] != ALL_REDUCE
+    unit, factor = ("% of a step", 100 / figures["bypassed_s"]) if is_step else ("µs", 1e6)
+    series = {"": {name: factor * seconds for name, seconds in costs.items()}}
     title = f"{figures['case']}, which takes {figures['bypassed_s'] * 1e6:,.1f} µs"
-    return plots.Bars(title, "µs", series, dict.fromkeys(costs, 1e6 * figures["target_s"]))
+    return plots.Bars(title, unit, series, dict.fromkeys(costs, factor * figures["target_s"]))
 
 
 @app.command()

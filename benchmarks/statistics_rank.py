@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import sys
 import textwrap
 import threading
@@ -71,17 +72,17 @@ class Timers:
             (owner, name): self._timed(f"{owner.__name__}.{name}", getattr(owner, name))
             for owner, name in ENTRIES
         }
-        real, half = Meter.blocking, self._timed("Meter.blocking", next)
+        real, half = Meter.blocking, self._timed("Meter.blocking", operator.call)
 
-        def halves(meter):
-            with real(meter):
-                yield
+        def begin(meter):
+            (manager := real(meter)).__enter__()
+            return manager
 
         @contextlib.contextmanager
         def blocking(meter):
-            half(both := halves(meter))
+            manager = half(begin, meter)
             yield
-            half(both, None)
+            half(manager.__exit__, None, None, None)
 
         return {**timed, (Meter, "blocking"): blocking}
 

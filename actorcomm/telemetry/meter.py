@@ -4,6 +4,7 @@ CPython changes threads only at calls and at the ends of loops, so no `+=` here 
 """
 
 import contextlib
+import functools
 import re
 import time
 from array import array
@@ -156,5 +157,10 @@ class Meter:
         if self._met_at is None:  # The first wait is for the others' start, and says nothing.
             self._met_at = self._waits_since = self.now()
             self._exposed_s = 0.0
-        key = call[0] if (call := _CALL.match(signature)) else OWN_OPERATIONS, algorithm
+        key = _operation_of(signature), algorithm
         return self._cells.get(key) or self._cells.setdefault(key, _Cell())
+
+
+@functools.lru_cache(MAX_SIGNATURES)
+def _operation_of(signature: str) -> str:
+    return call[0] if (call := _CALL.match(signature)) else OWN_OPERATIONS

@@ -1,35 +1,37 @@
 """`actorcomm bench scaling`, and the cost of statistics. No test asserts a speed."""
 
 import json
-import subprocess
-import sys
 
+import numpy as np
 import pytest
 
 import actorcomm as ac
 from actorcomm.cli.bench.scaling import command, measure, rank, report
+from actorcomm.cli.bench.train import sleeper
+from actorcomm.comm.channel import Channel
 from benchmarks.statistics import interval_of_median
+from benchmarks.statistics_rank import all_reduce_without_statistics
 from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 
 
 def test_sleeping_ranks_on_two_nodes_beside_one_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setattr(command.os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr(command.os, "sched_getaffinity", lambda pid: {0})
     plot = tmp_path / "plot.svg"
-    command.scaling("3", "sleep", rounds=2, steps=2, sleep=0.01, nodes=2, as_json=True, plot=plot)
+    command.scaling("2", "sleep", rounds=2, steps=2, sleep=0.01, nodes=2, as_json=True, plot=plot)
     figures = json.loads(capsys.readouterr().out)
-    one, three = rows = [measure.Row(**row) for row in figures["rows"]]
-    assert [(row.ranks, row.nodes, row.global_batch) for row in rows] == [(1, 1, 64), (3, 2, 192)]
+    one, two = rows = [measure.Row(**row) for row in figures["rows"]]
+    assert [(row.ranks, row.nodes, row.global_batch) for row in rows] == [(1, 1, 64), (2, 2, 128)]
     assert one.efficiency == 1
-    assert three.efficiency == pytest.approx(three.samples_per_second / 3 / one.samples_per_second)
-    assert three.step_seconds > 0.01
-    assert 0 < three.communication_share < 1
-    assert "With 3 ranks, they outnumber the cores (2)" in figures["caveat"]
-    assert report.caveat_for(rows, cores=3) is None
+    assert two.efficiency == pytest.approx(two.samples_per_second / 2 / one.samples_per_second)
+    assert two.step_seconds > 0.01
+    assert 0 < two.communication_share < 1
+    assert "With 2 ranks, they outnumber the cores (1)" in figures["caveat"]
+    assert report.caveat_for(rows, cores=2) is None
     assert {"sleep", "scaling efficiency"} <= {*texts_in(plot)}
     report.print_table(rows, 0.01, 2)
-    assert "3 ranks on 2 nodes" in capsys.readouterr().out
+    assert "2 ranks on 2 nodes" in capsys.readouterr().out
 
 
 def test_a_torch_model_is_compared_with_one_process(monkeypatch):
@@ -50,6 +52,12 @@ def test_a_torch_model_is_compared_with_one_process(monkeypatch):
         assert rank.take_turn(training, 2)["global_batch"] == 3
         with pytest.raises(ac.ActorcommError, match="differ from one process's"):
             measure.check_weights("mlp", [rank.check(training, 2, True)])  # They are not the first.
+
+
+def test_the_audit_of_a_batch_that_does_not_divide_an_epoch(monkeypatch):
+    monkeypatch.setattr(sleeper, "SAMPLES", 200)  # three batches, and 8 samples that are dropped
+    with ac.connect() as comm:
+        assert rank.check(rank.sleeping(comm, 0), 7, True)["error"] < 1e-5
 
 
 def test_ranks_that_disagree_are_noticed():
@@ -76,11 +84,14 @@ def test_bad_options_are_refused(options, message):
         command.scaling(**options)
 
 
-def test_the_statistics_can_still_be_bypassed():
-    flags = ["--cases=all-reduce", "--pairs=6", "--json"]
-    output = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.statistics", *flags], cwd=ROOT
-    )
-    [figures] = json.loads(output)
-    assert figures["interval_s"][0] <= figures["difference_s"] <= figures["interval_s"][1]
-    assert interval_of_median(range(1, 101)) == [40, 61]  # as the sign test's tables have it
+def test_the_copy_of_all_reduce_sums_and_counts_nothing(monkeypatch):
+    with ac.connect() as comm:
+        for _ in range(3):
+            comm.all_reduce(np.ones(2)).wait()
+        monkeypatch.setattr(Channel, "all_reduce", all_reduce_without_statistics())
+        assert comm.all_reduce(np.arange(2.0)).wait().tolist() == [0, 1]
+        assert comm.stats().operations["all_reduce"].count == 3
+
+
+def test_the_interval_of_a_median_is_that_of_the_sign_tests_tables():
+    assert [interval_of_median(range(1, count + 1)) for count in (6, 100)] == [[1, 6], [40, 61]]

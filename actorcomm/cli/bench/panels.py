@@ -7,7 +7,7 @@ from actorcomm.cli.bench.plots import Bars, Lines, Panel
 from actorcomm.cli.bench.report import title_of
 from actorcomm.cli.bench.sizes import format_size
 
-MAX_TICKS = 6
+MAX_TICKS = 7
 
 
 def panel_of(rows: Sequence[Row]) -> Panel:
@@ -20,7 +20,7 @@ def panel_of(rows: Sequence[Row]) -> Panel:
         return Bars(title, "time, µs", {name: {group: t[sizes[0]]} for name, t in times.items()})
     ticks: dict[float, str] = {}
     room = (sizes[-1] / sizes[0]) ** (1 / MAX_TICKS)  # that a label needs, as a factor
-    for size in sizes:
-        if not ticks or size >= room * max(ticks):
+    for size in reversed(sizes):
+        if not ticks or size * room <= min(ticks):
             ticks[size] = format_size(size)
     return Lines(title, "size", "time, µs", times, ticks, log_x=True, log_y=True)

@@ -82,6 +82,7 @@ def draw(path: Path | None, title: str, panels: Sequence[Panel]) -> None:
     colours = dict(zip(names, itertools.cycle([*palette[::2], *palette[1::2]])))
     with matplotlib.rc_context(_SETTINGS):
         figure = figures.Figure((width * columns, height * rows + 0.5), 100, layout="constrained")
+        figure.get_layout_engine().set(hspace=0.07)
         figure.suptitle(_wrap(title, columns))
         for number, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number)
@@ -133,9 +134,11 @@ def _draw_bars(axes: Any, panel: Bars, colours: Mapping[str, Any]) -> None:
             target = panel.targets[group]
             [legend["target"]] = axes.plot([target] * 2, [place - 0.45, place + 0.45], **_TARGET)
     axes.set_yticks(range(len(groups)), groups)
-    axes.set(xlabel=panel.unit, ylim=(len(groups) - 0.3, -0.7), xmargin=0.15)
+    axes.set(xlabel=panel.unit, ylim=(len(groups) - 0.3, -0.7), xmargin=0.22)
     if panel.log:
         _make_logarithmic(axes, "x")
+    else:
+        axes.locator_params("x", nbins=5)
     axes.grid(axis="x", alpha=0.3)
     _add_legend(axes, legend)
 
@@ -144,7 +147,9 @@ def _make_logarithmic(axes: Any, which: str) -> None:
     """matplotlib's own labels for such an axis are formulas."""
     axes.set(**{f"{which}scale": "log"})
     axis, (low, high) = getattr(axes, f"{which}axis"), getattr(axes, f"get_{which}lim")()
-    labelled = "" if high > 100 * low else "25" if high > 3 * low else "123456789"
+    if which == "y" and high < 10 * low:  # Small differences should look small.
+        axes.set_ylim(low / 2, 2 * high)
+    labelled = "" if high > 100 * low else "25"
     axis.set_major_formatter(lambda value, _: _number(value))
     axis.set_minor_formatter(lambda value, _: _number(value) * (f"{value:e}"[0] in labelled))
 

@@ -16,7 +16,7 @@ def panels_of(contests: Rows, surveys: Rows) -> list[Panel]:
     speeds, targets = ({c: row[key] for c, row in cases.items()} for key in ("speed", "target"))
     times = {way: by_codec(f"{way}_seconds", 1e3) for way in ("encode", "decode")}
     return [
-        Bars("our speed", "times the rival's", {"": speeds}, targets),
+        Bars("our speed", "times the rival's", {"": speeds}, targets, log=True),
         Bars("time", "ms", times),
         Bars("compression", "ratio", {"": by_codec("ratio")}, log=True),
         Bars("error on noise", "relative error", {"": by_codec("error")}, log=True),
