@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actorcomm.errors import JobFailed, Unavailable
-from actorcomm.node.console import STDERR
+from actorcomm.node.log_lines import STDERR
 from actorcomm.protocol.orders import REFUSED
 from actorcomm.ray.keeper import Keeper, Machine
 from actorcomm.ray.placement import Resources, Share, demand_of, voters_needed

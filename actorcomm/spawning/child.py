@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from actorcomm.cluster.listeners import address_of, listen_for_nodes
-from actorcomm.node.console import STDERR, STDOUT
+from actorcomm.node.log_lines import STDERR, STDOUT
 from actorcomm.node.options import DEFAULT_GRACE_S
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address

@@ -117,7 +117,8 @@ def test_a_trees_actors_print_json_and_can_handle_notices(jobs, tmp_path):
     (tmp_path / "talker.py").write_text(example[1] + ACTORS)
     (tree := tmp_path / "tree.toml").write_text(
         "[node]\nname = '..'\nlog_format = 'JSON'\nlog_dir = 'logs'\n"
-        "[supervisor]\nmax_restarts = 0\n[[supervisor.children]]\nname = 'a'\nactor = 'talker:Talker'"
+        "[supervisor]\nmax_restarts = 0\n"
+        "[[supervisor.children]]\nname = 'a'\nactor = 'talker:Talker'"
     )
     job = jobs.command("node", tree)
     assert job.exit_code() == 1

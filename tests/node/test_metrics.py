@@ -13,10 +13,11 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.cluster.addresses import parse_local_port
-from tests.jobs import ROOT, await_mark, die, mark, until
+from tests.jobs import PATIENCE_S, ROOT, await_mark, die, mark, until
 from tests.prometheus import fetch
 
 ODD = 'a "b"\n<b>\\n\\ ü} 1'
+NODE = ODD.replace("\n", "")  # A node refuses a name that is not printable.
 STEPS, BATCH = 12, 6
 
 
@@ -60,14 +61,18 @@ def train_and_wait(comm):
 def test_prometheus_scrapes_a_job_through_a_death(jobs, prometheus):
     job = jobs.prepare(train_and_wait)
     (tree := job.folder / "tree.toml").write_text(
-        f"[node]\nname = '''{ODD}'''\nmetrics = 0\ntrace = 'trace.json'\n[[supervisor.children]]\n"
+        f"[node]\nname = '{NODE}'\nmetrics = 0\ntrace = 'trace.json'\n[[supervisor.children]]\n"
         f"name = 'job'\nranks = 2\ncommand = {['python', *job.script]}\n"
     )
     address = address_of(job.command("node", tree))
     server = prometheus(address)
 
     def expect(expression, values, by="rank"):
-        until(lambda: time.sleep(0.1) or server.query(expression, by) == values, expression)
+        deadline = time.monotonic() + PATIENCE_S
+        while (found := server.query(expression, by)) != values:
+            assert job.node.poll() is None, job.output
+            assert time.monotonic() < deadline, (expression, found)
+            time.sleep(0.1)
 
     expect("actorcomm_rank_failures_total", {"0": 0, "1": 0})
     mark(job.folder / "scraped")
@@ -90,7 +95,7 @@ def test_prometheus_scrapes_a_job_through_a_death(jobs, prometheus):
     expect(
         "actorcomm_codec_input_bytes_total / actorcomm_codec_output_bytes_total", {ODD: 2}, "codec"
     )
-    expect("actorcomm_node_info", {ODD: 1}, "node")
+    expect("actorcomm_node_info", {NODE: 1}, "node")
     expect("min_over_time(up[5m])", {None: 1})
 
     page = fetch(f"http://{address}/metrics")
