@@ -109,7 +109,7 @@ def panel_of(figures):
     low, high = figures["interval_s"]
     costs = {"paired difference": figures["difference_s"], "95%: from": low, "95%: to": high}
     if figures["direct"]:
-        costs["timed directly"] = figures["direct"]["seconds"]
+        costs["timed directly"] = figures["direct"]["share"] * figures["bypassed_s"]
     is_step = figures["case"] != ALL_REDUCE
     unit, factor = ("% of a step", 100 / figures["bypassed_s"]) if is_step else ("µs", 1e6)
     series = {"": {name: factor * seconds for name, seconds in costs.items()}}
