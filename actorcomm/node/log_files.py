@@ -69,8 +69,8 @@ class LogFiles:
             try:
                 text = data.decode(errors="surrogateescape")
                 self._file_of(rank).emit(logging.makeLogRecord({"msg": text}))
-            except OSError as error:
-                self._note_loss(error.strerror or str(error))
+            except (OSError, ValueError) as error:  # The locale may be unable to spell the path.
+                self._note_loss(getattr(error, "strerror", None) or str(error))
             with self._progress:
                 self._unwritten, self._is_stuck = self._unwritten - len(data), False
                 self._progress.notify_all()

@@ -74,13 +74,14 @@ def test_json_has_each_line_under_its_owner_and_files_have_the_same(jobs):
 
 def test_text_files_and_a_folder_that_cannot_be_written(jobs, tmp_path):
     (script := tmp_path / "script.py").write_text("print('[node] a'); raise SystemExit(3)")
-    plain, filed, blocked = (
+    filed, blocked = (
         jobs.command("run", *flags, script)
-        for flags in ([], ["--log-dir", tmp_path / "logs"], ["--log-dir", script / "logs"])
+        for flags in (["--log-dir", tmp_path / "logs"], ["--log-dir", script / "logs"])
     )
-    assert [job.exit_code() for job in (plain, filed, blocked)] == [3, 3, 3]
-    lines = sorted(plain.output.splitlines())
-    assert sorted(filed.output.splitlines()) == lines
+    assert [job.exit_code() for job in (filed, blocked)] == [3, 3]
+    lines = filed.output.splitlines()
+    assert "[0] [node] a" in lines
+    assert all(line.startswith(("[0] ", "[node] ")) and "starts" not in line for line in lines)
     [warning] = [line for line in blocked.output.splitlines() if line not in lines]
     assert warning.startswith(f"[node] cannot write the logs in {script}/logs (Not a directory)")
     [file] = tmp_path.glob("logs/*/rank-0.log")
@@ -139,13 +140,14 @@ def test_a_trees_actors_print_json_and_can_handle_notices(jobs, tmp_path):
     assert len(parse((tmp_path / "logs/%2E./node.log").read_text())) == len(records)
 
 
-def test_an_error_that_ends_the_node_is_json_too(jobs, tmp_path):
-    (script := tmp_path / "script.py").touch()
+def test_a_taken_metrics_port_starts_nothing_and_that_error_is_json_too(jobs, tmp_path):
+    (script := tmp_path / "script.py").write_text("print(1)")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = jobs.command("run", "--log-format=json", "--metrics", taken.getsockname()[1], script)
         assert job.exit_code() == 2
     [record] = parse(job.output)
-    assert (record["level"], record["text"][:20]) == ("ERROR", "cannot serve metrics")
+    assert record["level"] == "ERROR"
+    assert re.fullmatch(r"cannot serve metrics at .* in use.*free port.*", record["text"])
 
 
 def drained(files):

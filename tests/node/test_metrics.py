@@ -199,16 +199,13 @@ def test_connections_have_limits(monkeypatch):
         assert is_cut_off(call())
 
 
-def test_a_taken_port_or_a_missing_library_starts_nothing(jobs, tmp_path):
+def test_a_missing_library_starts_nothing_and_matters_only_if_asked_for(jobs, tmp_path):
     (script := tmp_path / "script.py").write_text("open('started', 'w')")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        job = jobs.command("run", "--metrics", taken.getsockname()[1], script)
-        assert job.exit_code() == 2
-    assert re.fullmatch(r"actorcomm: cannot serve metrics at .* in use.*free port.*\n", job.output)
     bare = (
         "import sys; sys.modules['prometheus_client'] = None; import actorcomm.cli as c; c.main()"
     )
     program = [sys.executable, "-c", bare]
+    job = jobs._new_job()
     assert job.command("run", "--metrics", 0, script, program=program).exit_code() == 2
     assert "pip install '.[metrics]'" in job.output
     assert not Path(job.folder / "started").exists()
