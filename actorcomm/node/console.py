@@ -10,10 +10,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
 from actorcomm.cluster.log_pipe import MAX_RECORD_BYTES, Record
 from actorcomm.node.log_lines import STDERR, STDOUT, Line, Lines, LogFormat, split

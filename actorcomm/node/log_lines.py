@@ -3,9 +3,10 @@
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
+
+from msgspec import Struct, field
 
 from actorcomm.protocol.messages import Member
 
@@ -15,8 +16,7 @@ LogFormat = Literal["text", "json"]
 Line = tuple[bytes, bytes]  # its text, and what ended it
 
 
-@dataclass(frozen=True, slots=True)
-class Lines:
+class Lines(Struct, frozen=True):
     """Some that were printed together, or all of one log record."""
 
     member: Member | None  # or else they are the node's

@@ -1,10 +1,9 @@
 """What a node counts of its ranks' processes, for as long as it lives."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct):
     """By rank, from 0 at its first start."""
 
     failures: dict[int, int] = field(default_factory=dict)
