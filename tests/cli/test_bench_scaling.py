@@ -9,8 +9,8 @@ import actorcomm as ac
 from actorcomm.cli.bench.scaling import command, measure, rank, report
 from actorcomm.cli.bench.train import sleeper
 from actorcomm.comm.channel import Channel
-from benchmarks.statistics import interval_of_median
-from benchmarks.statistics_rank import all_reduce_without_statistics
+from benchmarks.overhead import interval_of_median
+from benchmarks.overhead_rank import all_reduce_without_statistics
 from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 

@@ -1,4 +1,4 @@
-"""One rank of `benchmarks.statistics`, which bypasses the statistics or times them when told to."""
+"""One rank of `benchmarks.overhead`, which bypasses the statistics or times them when told to."""
 
 import contextlib
 import inspect

@@ -1,4 +1,4 @@
-"""What the statistics cost an all-reduce and a training step: `python -m benchmarks.statistics`.
+"""What the statistics cost an all-reduce and a training step: `python -m benchmarks.overhead`.
 
 Nothing turns them off, so the ranks bypass them for every other turn.
 """
@@ -15,7 +15,7 @@ from actorcomm.cli.bench import options, plots
 from actorcomm.cli.bench.crew import TIMEOUT_S, Crew
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.errors import ActorcommError, require_choice
-from benchmarks.statistics_rank import ALL_REDUCE
+from benchmarks.overhead_rank import ALL_REDUCE
 
 RANKS = 2
 TIMES = {ALL_REDUCE: 300, "mlp": 2, "gpt": 1}  # calls or steps in a turn
@@ -56,7 +56,7 @@ def time_directly(crew, times):
 
 def measure(case, pairs, direct_s):
     placement = Placement.on_loopback(RANKS, 1, "auto")
-    script = ["-m", "benchmarks.statistics_rank", case]
+    script = ["-m", "benchmarks.overhead_rank", case]
     with placement.commands(script) as commands, Crew(case, commands) as crew:
         for _ in range(RANKS):
             crew.accept(TIMEOUT_S + 2 * direct_s)
@@ -147,5 +147,5 @@ if __name__ == "__main__":
     try:
         app()
     except ActorcommError as error:
-        print(f"benchmarks.statistics: {error}", file=sys.stderr)
+        print(f"benchmarks.overhead: {error}", file=sys.stderr)
         sys.exit(2)
