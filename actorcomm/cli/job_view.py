@@ -79,7 +79,8 @@ def render_job(job: Report, max_ranks: int) -> str:
     rows = table(_rows(job, recent, _choose(job["ranks"], named, max_ranks)))
     if (more := len(job["ranks"]) - max_ranks) > 0:
         rows.append(f"... and {more:,} more, which --json has")
-    return "\n\n".join(["\n".join(lines), "\n".join(rows), str(diagnosis)])
+    verdict = str(diagnosis) if recent.ranks else "no rank has reported yet"
+    return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(rows), verdict]))
 
 
 def _choose(ranks: list[Report], named: set[int], most: int) -> list[Report]:
@@ -100,7 +101,8 @@ def _rows(job: Report, recent: Stats, ranks: list[Report]) -> Iterator[Sequence[
             "RESTARTS": str(rank["incarnation"]),
             "HEARD": ABSENT if heard_s is None else f"{heard_s:.1f} s",
         }
-        cells |= _figures(rank["rank"], recent) if rank["rank"] in recent.ranks else {}
+        if heard_s is not None and rank["rank"] in recent.ranks:
+            cells |= _figures(rank["rank"], recent)
         for heading in _HEADINGS:
             columns.setdefault(heading, []).append(cells.get(heading, ABSENT))
     known = {heading: cells for heading, cells in columns.items() if set(cells) != {ABSENT}}
@@ -124,8 +126,8 @@ def _figures(rank: int, recent: Stats) -> dict[str, str]:
     if (training := own.training) is not None and training.seconds > 0:
         cells["SHARE"] = f"{training.last_share:,}"
         cells["SAMPLES/S"] = number(training.own_samples / training.seconds)
-    elif own.seconds > 0:
-        cells["CALLS/S"] = number(sum(each.count for each in own.operations.values()) / own.seconds)
+    elif seconds := sum(each.seconds for each in own.history):  # Sums may hold a checkpoint's.
+        cells["CALLS/S"] = number(sum(each.count for each in own.history) / seconds)
     if (wait := own.wait) is not None:
         peers = awaited_by(rank, recent.ranks)
         who = name_ranks(peers[:3]) + ", ..." * (len(peers) > 3) if peers else "the members"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import shutil
 import sys
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from actorcomm.telemetry.wording import table
 
 WATCH_S = 1.0
 MAX_RANK_ROWS = 256
-OTHER_LINES = 14  # on the screen, besides the ranks
+MIN_RANK_ROWS = 4
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _HEADINGS = ("NAME", "ACTOR", "STATE", "RESTARTS", "MAILBOX", "DEAD LETTERS")
@@ -101,9 +102,20 @@ def _render_all(reports: list[Report], is_live: bool) -> Iterator[str]:
         if not (is_live and report["job"] and len(report["tree"]["children"]) == 1):
             yield render(report)
     is_fitted = is_live and sys.stdout.isatty()
-    rows = max(4, shutil.get_terminal_size().lines - OTHER_LINES) if is_fitted else MAX_RANK_ROWS
     for job in {each["job"]["id"]: each["job"] for each in reports if each["job"]}.values():
-        yield render_job(job, rows)
+        yield _fitted(job) if is_fitted else render_job(job, MAX_RANK_ROWS)
+
+
+def _fitted(job: Report) -> str:
+    """With as many ranks as the screen has room for, where long lines wrap."""
+    width, height = shutil.get_terminal_size()
+    rows = max(MIN_RANK_ROWS, min(height, len(job["ranks"])))
+    while True:
+        text = render_job(job, rows)
+        lengths = [max(1, math.ceil(len(line) / width)) for line in text.splitlines()]
+        if (excess := sum(lengths) + 1 - height) <= 0 or rows == MIN_RANK_ROWS:
+            return text
+        rows = max(MIN_RANK_ROWS, rows - math.ceil(excess / max(lengths)))
 
 
 def render(report: Report) -> str:

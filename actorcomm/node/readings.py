@@ -1,5 +1,6 @@
 """The last figures that a rank has sent its node."""
 
+import time
 from collections import deque
 
 import msgspec
@@ -9,25 +10,32 @@ from actorcomm.protocol.messages import Reading
 from actorcomm.telemetry.figures import RankStats
 
 WINDOW = 20  # readings, a second apart; with a trainer, also a step apart
+STALE_S = 3.0
 
 
 class Readings:
     def __init__(self) -> None:
         self._window: deque[Reading] = deque(maxlen=WINDOW)
         self._newest: Reading | None = None
+        self._came_at = 0.0
         self._gpu_loads: deque[float] = deque(maxlen=WINDOW)
 
     def add(self, reading: Reading) -> None:
         last = self._window[-1] if self._window else None
         if last is None or reading.steps is None or reading.steps != last.steps:
             self._window.append(reading)
-        self._newest = reading
+        self._newest, self._came_at = reading, time.monotonic()
 
     def total(self, pid: int) -> RankStats | None:
         """Since the rank connected. The machine's figures are of this moment."""
         from actorcomm.telemetry.machine import with_machine  # psutil would delay a job's start.
 
-        return with_machine(_figures(self._newest), pid) if self._newest else None
+        if self._newest is None:
+            return None
+        figures = _figures(self._newest)
+        if time.monotonic() - self._came_at > STALE_S:  # Whom a silent rank waits for is not known.
+            figures = replace(figures, wait=None)
+        return with_machine(figures, pid)
 
     def recent(self, total: RankStats) -> RankStats:
         """The sums over the window. A GPU's load is the mean of the last looks at it."""

@@ -86,7 +86,8 @@ class _Writer:
         self.stirred, self._ending = asyncio.Event(), asyncio.Event()
         self._desk, self._file, self._profile = desk, file, profile
         self._token, self._deadline = secrets.token_hex(8), math.inf
-        self._is_open_on: dict[int | None, bool] = {None: True}  # by node; None is this one
+        self._left_here_at = math.inf  # when this node's ranks had left the profile
+        self._seen_empty_at: dict[int, float] = {}  # when each peer last had no rank in it
         self._writing = asyncio.Lock()
         desk.tracer.serve(self._token, profile is None)
         self.task = asyncio.create_task(self._run())
@@ -102,9 +103,9 @@ class _Writer:
             while time.monotonic() < self._deadline:
                 for node, address in self._desk._peers().items():
                     if node not in tasks or tasks[node].done():
-                        self._is_open_on.setdefault(node, True)
+                        self._seen_empty_at.setdefault(node, -math.inf)
                         tasks[node] = asyncio.create_task(self._follow_peer(node, address))
-                if self._profile is not None and not any(self._is_open_on.values()):
+                if self._profile is not None and self._have_all_left():
                     break
                 await _until(self.stirred, PAUSE_S)
                 self.stirred.clear()
@@ -112,6 +113,11 @@ class _Writer:
             await asyncio.gather(*tasks.values())
         finally:
             self._file.close()
+
+    def _have_all_left(self) -> bool:
+        """An older look at a peer may be from before its ranks entered."""
+        here = self._left_here_at
+        return here < math.inf and all(at >= here for at in self._seen_empty_at.values())
 
     async def _fetch_own(self, is_last: bool) -> Batch:
         return self._desk.tracer.serve(self._token, self._profile is None, is_last)
@@ -124,18 +130,23 @@ class _Writer:
         with contextlib.suppress(ActorcommError):  # It has left, or is tried again.
             async with attach(str(address), timeout=CALL_S, secret=self._desk._secret) as peer:
                 await self._follow(node, partial(fetch, peer[ADMIN]))
-        self._is_open_on[node] = False
+        self._seen_empty_at[node] = math.inf
 
     async def _follow(self, node: int | None, fetch: Fetch) -> None:
-        clock, batches, is_last = Clock(), list[Batch](), False
+        clock, batches, is_last, has_all = Clock(), list[Batch](), False, False
         try:
             while not is_last:
-                is_last = self._ending.is_set() and clock.samples >= FIRST_CALLS
+                # A node may hang up after the last call, so the one before fetches the rest.
+                is_last, has_all = has_all, self._ending.is_set() and clock.samples >= FIRST_CALLS
                 asked, batch = time.monotonic(), await fetch(is_last)
                 clock.compare(asked, batch.began, batch.ended, time.monotonic())
                 batches.append(batch)
-                if self._is_open_on[node] != (self._profile in batch.profiles):
-                    self._is_open_on[node] = self._profile in batch.profiles
+                is_empty = self._profile not in batch.profiles
+                if node is not None:
+                    self._seen_empty_at[node] = asked if is_empty else -math.inf
+                elif is_empty:
+                    self._left_here_at = min(self._left_here_at, asked)
+                if self._profile is not None and self._have_all_left():
                     self.stirred.set()
                 if clock.samples >= FIRST_CALLS:
                     await self._write(batches, 0.0 if node is None else clock.lead_s)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,7 +13,6 @@ from actorcomm.telemetry.trace import Batch, Chunk
 LEASE_S = 10.0  # after a reader's last call
 PARTING_S = 2.0  # for the readers to fetch the rest
 MAX_READERS = 64
-MAX_CLOSED_RINGS = 1024
 MAX_OWED_BYTES = 64 << 20  # to one reader
 
 
@@ -33,6 +31,11 @@ class _Reader:
     due: float = 0.0
     owed: list[Chunk] = field(default_factory=list)
     owed_bytes: int = 0
+    is_receiving: bool = False  # Only its next call proves that an answer has arrived.
+
+    def owe(self, chunk: Chunk) -> None:
+        self.owed_bytes += len(chunk.records)
+        self.owed.append(chunk if self.owed_bytes <= MAX_OWED_BYTES else chunk.emptied())
 
 
 class Tracer:
@@ -40,7 +43,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self._sources: dict[Member, _Source] = {}
-        self._closed: deque[tuple[_Source, Ring, float]] = deque(maxlen=MAX_CLOSED_RINGS)
+        self._unclaimed: _Reader | None = None  # A short profile() ends before its reader calls.
         self._readers: dict[str, _Reader] = {}
         self._served = asyncio.Event()
 
@@ -53,29 +56,34 @@ class Tracer:
 
     def drop(self, member: Member) -> None:
         if (source := self._sources.pop(member, None)) is not None:
-            self._close_ring(source)
+            self._collect_from(source)
 
     def mark(self, member: Member, pid: int, text: str) -> None:
-        self._owe(Chunk(*member, pid, marks=[(time.monotonic(), text)]))
+        for reader in self._readers.values():
+            reader.owe(Chunk(*member, pid, marks=[(time.monotonic(), text)]))
 
     def set_profile(self, member: Member, name: str | None) -> None:
         if (source := self._sources.get(member)) is not None:
+            self._collect_from(source)
             source.profile = name
             self._switch(source)
 
     def tell(self, member: Member, is_answer: bool = False, refusal: str | None = None) -> None:
         if (source := self._sources.get(member)) is not None:
-            source.send(Tracing(source.ring.path if source.ring else None, is_answer, refusal))
+            source.send(Tracing(source.ring.address if source.ring else None, is_answer, refusal))
 
     def serve(self, token: str, wants_all: bool, is_last: bool = False) -> Batch:
         """All that is new to the reader of that name."""
         began = time.monotonic()
         if token not in self._readers and len(self._readers) >= MAX_READERS:
             del self._readers[min(self._readers, key=lambda each: self._readers[each].due)]
+        if token not in self._readers and not wants_all and self._unclaimed is not None:
+            self._readers[token], self._unclaimed = self._unclaimed, None
         reader = self._readers.setdefault(token, _Reader(wants_all))
         reader.due = began + LEASE_S
         self._collect()
         chunks, reader.owed, reader.owed_bytes = reader.owed, [], 0
+        reader.is_receiving = bool(chunks)
         if is_last:
             del self._readers[token]
         else:
@@ -90,15 +98,15 @@ class Tracer:
         self._collect()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PARTING_S):
-                while any(reader.owed for reader in self._readers.values()):
+                while any(each.owed or each.is_receiving for each in self._readers.values()):
                     self._served.clear()
                     await self._served.wait()
 
     def _review(self) -> None:
         now = time.monotonic()
         self._readers = {token: each for token, each in self._readers.items() if each.due > now}
-        while self._closed and self._closed[0][2] + LEASE_S < now:
-            self._closed.popleft()
+        if self._unclaimed is not None and self._unclaimed.due <= now:
+            self._unclaimed = None
         for source in self._sources.values():
             if self._switch(source):
                 self.tell(source.member)
@@ -108,24 +116,21 @@ class Tracer:
         is_wanted = source.profile or any(each.wants_all for each in self._readers.values())
         if bool(is_wanted) == (source.ring is not None):
             return False
-        self._close_ring(source)
         source.ring = Ring() if is_wanted else None
         return True
 
-    def _close_ring(self, source: _Source) -> None:
-        if source.ring is not None:
-            self._closed.append((source, source.ring, time.monotonic()))
-            asyncio.get_running_loop().call_later(LEASE_S + 0.1, self._review)
-
     def _collect(self) -> None:
-        rings = [(source, ring) for source, ring, _ in self._closed]
-        rings += [(source, source.ring) for source in self._sources.values() if source.ring]
-        self._closed.clear()
-        for source, ring in rings:
-            if any(taken := ring.take()):
-                self._owe(Chunk(*source.member, source.pid, *taken))
+        for source in self._sources.values():
+            self._collect_from(source)
 
-    def _owe(self, chunk: Chunk) -> None:
-        for reader in self._readers.values():
-            reader.owed_bytes += len(chunk.records)
-            reader.owed.append(chunk if reader.owed_bytes <= MAX_OWED_BYTES else chunk.emptied())
+    def _collect_from(self, source: _Source) -> None:
+        if source.ring is None or not any(taken := source.ring.take()):
+            return
+        readers = [each for each in self._readers.values() if each.wants_all or source.profile]
+        if source.profile and all(each.wants_all for each in readers):
+            if self._unclaimed is None:
+                self._unclaimed = _Reader(False, time.monotonic() + LEASE_S)
+                asyncio.get_running_loop().call_later(LEASE_S + 0.1, self._review)
+            readers.append(self._unclaimed)
+        for reader in readers:
+            reader.owe(Chunk(*source.member, source.pid, *taken))

@@ -312,7 +312,7 @@ class Communicator:
 
         The leader's node writes the file, which is whole once the leader has left the block.
         """
-        is_writer = self._rank == self._engine.job.ranks[0] and not self._custody.newcomer
+        is_writer = self._rank == self.leader and not self._custody.newcomer
         return Profiling(self._tree.profiler, self._tree.perform, path, is_writer)
 
     def _start_on(

@@ -41,18 +41,21 @@ class Gauges:
         self._supervisor, self._report = supervisor, report
         self._baseline: RankStats | None = None
         self._wait: Wait | None = None
-        self._reported_at = -math.inf
+        self._began, self._reported_at = time.time(), -math.inf
 
     def stats(self, stopwatch: Stopwatch | None, reset: bool, kept: int = MAX_SAMPLES) -> Stats:
         stopwatch = stopwatch or self.stopwatch
         figures = whole = self._read(stopwatch, kept)
         if self._baseline is not None:
             figures = figures.since(replace(self._baseline, training=None))
-            figures = replace(figures, history=_after(self._baseline.time, figures.history))
+            began = self._baseline.time
+            figures = replace(figures, began=began, history=_after(began, figures.history))
         if stopwatch is not None and stopwatch.baseline is not None and whole.training is not None:
             earlier, reset_at = stopwatch.baseline
             if training := whole.training.since(earlier):
-                training = replace(training, history=_after(reset_at, training.history))
+                training = replace(
+                    training, began=reset_at, history=_after(reset_at, training.history)
+                )
             figures = replace(figures, training=training)
         if reset:
             self._baseline = whole
@@ -122,6 +125,8 @@ class Gauges:
             checkpoint=meter.checkpoint,
             training=stopwatch.read(kept) if stopwatch else None,
             history=meter.history.last(kept),
+            collective_seconds=meter.collective_seconds(),
+            began=self._began,
         )
 
 

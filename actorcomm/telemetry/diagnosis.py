@@ -80,6 +80,9 @@ class Diagnosis(Struct, frozen=True):
 
 
 def diagnose(ranks: Ranks) -> Diagnosis:
+    # A newcomer that waits to be let in holds nobody up, and has not got its state yet.
+    if any(each.seconds > 0 for each in ranks.values()):
+        ranks = {r: each for r, each in ranks.items() if not _is_at_the_door(each)}
     shares = {rank: found for rank, each in ranks.items() if (found := shares_of(each))}
     causes = [*_stalls(ranks)]
     if not causes:  # A stall spoils every share of the time.
@@ -121,6 +124,10 @@ def imbalance_of(memory: Mapping[int, int]) -> float | None:
     return (most - min(memory.values())) / most if most and len(memory) > 1 else None
 
 
+def _is_at_the_door(rank: RankStats) -> bool:
+    return rank.seconds == 0 and not (rank.wait and rank.wait.ranks)
+
+
 def _trend(history: Sequence[Sample]) -> Trend | None:
     if len(history) < 2 * RECENT:
         return None
@@ -136,7 +143,7 @@ def _trend(history: Sequence[Sample]) -> Trend | None:
 def _by_operations(ranks: Ranks) -> Shares:
     """Where the program's waits are not seen, a late rank's operations still take least time."""
     return {
-        rank: {"communication": sum(o.seconds for o in each.operations.values()) / each.seconds}
+        rank: {"communication": min(each.collective_seconds / each.seconds, 1.0)}
         for rank, each in ranks.items()
         if each.seconds >= SHORTEST_EVIDENCE_S
     }

@@ -113,6 +113,7 @@ class TrainingStats(Struct, frozen=True):
     tokens: float | None = None  # the sum of the `weight`s, if any was given
     layers: dict[str, LayerTimes] = {}
     history: tuple[Sample, ...] = ()
+    began: float = 0.0  # when the trainer was made or reset
 
     @property
     def seconds(self) -> float:
@@ -129,7 +130,7 @@ class TrainingStats(Struct, frozen=True):
 
     def since(self, earlier: Self | None) -> Self | None:
         """None if no step has committed in between. Layers' times stay as they are."""
-        if earlier is None or earlier.steps > self.steps:
+        if earlier is None or earlier.began != self.began or earlier.steps > self.steps:
             return self
         if earlier.steps == self.steps:
             return None
@@ -179,6 +180,8 @@ class RankStats(Struct, frozen=True):
     checkpoint: Saved | None = None
     training: TrainingStats | None = None
     history: tuple[Sample, ...] = ()
+    collective_seconds: float = 0.0  # of `seconds`, in collectives, whether waited for or not
+    began: float = 0.0  # when the rank connected, or was reset
 
     @property
     def goodput(self) -> float | None:
@@ -187,6 +190,8 @@ class RankStats(Struct, frozen=True):
 
     def since(self, earlier: Self) -> Self:
         """The sums from then on. All else is as it is now."""
+        if earlier.began != self.began:  # It has been replaced or reset, so all is new.
+            return self
         sums = {name: getattr(self, name) - getattr(earlier, name) for name in _SUMS}
         tables = {name: growth(getattr(self, name), getattr(earlier, name)) for name in _TABLES}
         if self.communication_seconds is not None:
@@ -199,6 +204,6 @@ class RankStats(Struct, frozen=True):
 
 _SUMS = (
     *("seconds", "to_host", "to_device", "bytes_paged_in", "bytes_paged_out"),
-    *("failures", "replacements", "actor_restarts", "lost_seconds"),
+    *("failures", "replacements", "actor_restarts", "lost_seconds", "collective_seconds"),
 )
 _TABLES = ("operations", "algorithms", "links", "codecs")

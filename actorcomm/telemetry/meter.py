@@ -20,6 +20,7 @@ from actorcomm.telemetry.ring import Kind, Ring
 MAX_SIGNATURES = 4096
 MAX_RECOVERIES = 100
 OWN_OPERATIONS = "control"  # those of a trainer, which no call of the user's stands for
+MESSAGES = ("send", "recv")
 
 _CALL = re.compile(r"[\w.]+(?=\()")
 
@@ -48,13 +49,13 @@ class Meter:
         self.waiters = 0
         self.sees_waits = True  # False once the program may wait where we cannot see it
         self._met_at: float | None = None
-        self._exposed_s = self._waits_since = 0.0
+        self._exposed_s = self._waits_since = self._meeting_s = 0.0
         self._cells: dict[tuple[str, str], _Cell] = {}  # by operation and algorithm
         self._direct: dict[str, _Cell] = {}  # by signature
         self._links: dict[tuple[int, bool], array[int]] = {}
 
     def count(self, signature: str, algorithm: str, nbytes: int, seconds: float) -> None:
-        cell = self._cell(signature, algorithm)
+        cell = self._cell(signature, algorithm, seconds)
         cell.count += 1
         cell.bytes += nbytes
         cell.seconds += seconds
@@ -71,7 +72,7 @@ class Meter:
         if (cell := self._direct.get(signature)) is None:
             if len(self._direct) >= MAX_SIGNATURES:
                 self._direct.clear()
-            cell = self._direct[signature] = self._cell(signature, algorithm)
+            cell = self._direct[signature] = self._cell(signature, algorithm, seconds)
         cell.count += 1
         cell.bytes += nbytes
         cell.seconds += seconds
@@ -135,6 +136,11 @@ class Meter:
             return 0.0
         return self._exposed_s + (max(0.0, now - self._waits_since) if self.waiters else 0.0)
 
+    def collective_seconds(self) -> float:
+        """Since the ranks have met."""
+        cells = [cell for key, cell in [*self._cells.items()] if key[0] not in MESSAGES]
+        return max(0.0, sum(cell.seconds for cell in cells) - self._meeting_s)
+
     def traffic(self) -> tuple[dict[str, Traffic], dict[str, Traffic]]:
         """By operation, and by algorithm."""
         cells = [(key, Traffic(c.count, c.bytes, c.seconds)) for key, c in [*self._cells.items()]]
@@ -153,11 +159,11 @@ class Meter:
             count, size = sum(each.count for each in cells), sum(each.bytes for each in cells)
             self.history.add(seconds, count, size)
 
-    def _cell(self, signature: str, algorithm: str) -> _Cell:
+    def _cell(self, signature: str, algorithm: str, seconds: float) -> _Cell:
+        key = _operation_of(signature), algorithm
         if self._met_at is None:  # The first wait is for the others' start, and says nothing.
             self._met_at = self._waits_since = self.now()
-            self._exposed_s = 0.0
-        key = _operation_of(signature), algorithm
+            self._exposed_s, self._meeting_s = 0.0, 0.0 if key[0] in MESSAGES else seconds
         return self._cells.get(key) or self._cells.setdefault(key, _Cell())
 
 

@@ -1,8 +1,8 @@
 """A rank's trace events, in memory that its node holds too, so that they outlive the rank."""
 
-import itertools
 import mmap
 import os
+import secrets
 import struct
 import threading
 from collections.abc import Iterator
@@ -40,17 +40,18 @@ class Event(NamedTuple):
 class Ring:
     """One process adds events, and one takes them. When it is full, the oldest are overwritten."""
 
-    def __init__(self, path: str | None = None) -> None:
-        """Makes a new one, or opens another process's by its `path`."""
-        self._fd = os.open(path, os.O_RDWR) if path else os.memfd_create("actorcomm trace")
+    def __init__(self, address: str | None = None) -> None:
+        """Makes a new one, or opens another process's by its `address`."""
+        name = f"actorcomm-trace-{secrets.token_hex(8)}"
+        self._fd = _open(*address.split()) if address else os.memfd_create(name)
         try:
             os.ftruncate(self._fd, CAPACITY * RECORD_BYTES)
             self._memory = mmap.mmap(self._fd, CAPACITY * RECORD_BYTES)
         except BaseException:
             os.close(self._fd)
             raise
-        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
-        self._serials, self._taken = itertools.count(1), 0
+        self.address = address or f"/proc/{os.getpid()}/fd/{self._fd} {name}"
+        self._added = self._taken = 0
 
     def __del__(self) -> None:
         if hasattr(self, "_memory"):
@@ -58,9 +59,10 @@ class Ring:
 
     def add(self, kind: Kind, name: str, began: float, ended: float) -> None:
         text, thread = name.encode(errors="replace"), threading.current_thread().native_id or 0
-        memory, serial = self._memory, next(self._serials)
+        # No call until it is written, so neither a thread nor Ctrl-C can leave a gap.
+        serial = self._added = self._added + 1
         at = serial % CAPACITY * RECORD_BYTES
-        _RECORD.pack_into(memory, at, began, ended, thread, kind, text, serial)
+        _RECORD.pack_into(self._memory, at, began, ended, thread, kind, text, serial)
 
     def take(self) -> tuple[bytes, int]:
         """The records that are new, and how many have been overwritten unread."""
@@ -79,6 +81,17 @@ class Ring:
 
     def _serial_before(self, end: int) -> int:
         return int(_SERIAL.unpack_from(self._memory, end - _SERIAL.size)[0])
+
+
+def _open(path: str, name: str) -> int:
+    """Once the maker has closed a ring, its descriptor's number may be any other file's."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        if name not in os.readlink(own := f"/proc/self/fd/{handle}"):
+            raise FileNotFoundError(path)
+        return os.open(own, os.O_RDWR)
+    finally:
+        os.close(handle)
 
 
 def read_events(records: bytes) -> Iterator[Event]:

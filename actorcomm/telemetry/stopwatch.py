@@ -1,5 +1,6 @@
 """Divides a trainer's time among the parts of its steps."""
 
+import time
 from collections import deque
 from collections.abc import Mapping
 
@@ -18,7 +19,7 @@ class Stopwatch:
         self.memory: Mapping[str, int] = {}
         self.counts_tokens = False
         self.baseline: tuple[TrainingStats | None, float] | None = None  # a reset, and its time
-        self._meter = meter
+        self._meter, self._began = meter, time.time()
         self._part: Part | None = None  # None between two calls of steps()
         self._parts: dict[Part, float] = {"communication": 0.0}
         self._since = self._exposed_s = self._step_began = 0.0
@@ -93,7 +94,7 @@ class Stopwatch:
         steps, samples, own, tokens, parts, share = totals
         counted, history = tokens if self.counts_tokens else None, self.history.last(samples_kept)
         return TrainingStats(
-            steps, samples, own, {**parts}, share, counted, {**self.layers}, history
+            steps, samples, own, {**parts}, share, counted, {**self.layers}, history, self._began
         )
 
     def _sum_work(self) -> float:

@@ -1,8 +1,10 @@
 """Trace events on their way between nodes, and the Chrome JSON file that Perfetto opens."""
 
 import contextlib
+import errno
 import math
 import os
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -72,11 +74,7 @@ class TraceFile:
     def __init__(self, path: str, say: Callable[[str], None]) -> None:
         self._path, self._say, self._origin = path, say, time.monotonic()
         try:
-            # Nodes that share a disk may all write this name. Each has a whole file of its own.
-            if os.path.isfile(path):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
+            self._fd = _create(path)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise InvalidArgument(
@@ -149,6 +147,24 @@ class TraceFile:
 
 
 _OWN_TRACKS = {Kind.STEP: (STEPS, "steps"), Kind.RECOVERY: (RECOVERIES, "recoveries")}
+
+
+def _create(path: str) -> int:
+    """Nodes that share a disk may all write this name. Each has a whole file of its own."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        if os.path.samefile(path, os.devnull):
+            return os.open(path, os.O_WRONLY)
+        raise OSError(errno.EINVAL, "it is no regular file")
+    target = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(target), f".trace-{secrets.token_hex(8)}")
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        os.replace(draft, target)
+    except OSError:
+        os.close(fd)
+        os.unlink(draft)
+        raise
+    return fd
 
 
 def _title(first: Event, main_thread: int) -> str:

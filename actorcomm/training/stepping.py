@@ -171,7 +171,11 @@ class Stepper:
         self.stopwatch.end_step(index, samples, own_samples, weight)
         self._comm._tree.gauges.stopwatch = self.stopwatch
         if (now := this_thread.platform.now()) >= self._weighs_at:
-            self._weighs_at, self.stopwatch.memory = now + WEIGHING_INTERVAL_S, self.memory()
+            try:
+                self._weighs_at, self.stopwatch.memory = now + WEIGHING_INTERVAL_S, self.memory()
+            except Exception as error:  # It runs the optimizer's code, and must not cost a step.
+                self._weighs_at, self.stopwatch.memory = math.inf, {}
+                log.warning("the statistics lack the trainer's memory: %s", describe_reason(error))
 
     def _new_sums(self) -> GradientSum:
         trained, is_exact = self._replica.trained(), self._options.reproducible

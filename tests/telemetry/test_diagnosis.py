@@ -1,7 +1,12 @@
+import os
+
+import msgspec
 import pytest
 
 import actorcomm as ac
-from actorcomm.telemetry.counts import Link, Traffic, Transfers
+from actorcomm.node import readings
+from actorcomm.protocol.messages import Reading
+from actorcomm.telemetry.counts import Link, Transfers
 from actorcomm.telemetry.figures import Gpu, RankStats, TrainingStats, Wait
 
 GIB = 1 << 30
@@ -27,11 +32,12 @@ def waits(*ranks, seconds=9):
 
 
 def unseen(seconds):
-    return rank(None, operations={"all_reduce": Traffic(10, 0, seconds)})
+    return rank(None, collective_seconds=seconds)
 
 
 LOADING = {"data": 0.5, "forward": 0.45, "communication": 0.05}
 WAITING = {"data": 0.02, "forward": 0.45, "communication": 0.53}
+AT_THE_DOOR = Wait("sync()", (), 9)
 CASES = {
     "healthy": ([rank(), rank(0.2)], []),
     "too short to tell": ([rank(0.9, seconds=1), rank(0.1, seconds=1)], []),
@@ -65,6 +71,14 @@ CASES = {
     "a chain": ([waits(1), waits(2), rank()], [("stall", (2,))]),
     "a rank without figures": ([waits(1)], [("stall", (1,))]),
     "a circle": ([waits(1), waits(0)], [("stall", (0, 1))]),
+    "a newcomer at the door": (
+        [rank(memory={"resident": GIB}), rank(seconds=0, memory={"resident": 1}, wait=AT_THE_DOOR)],
+        [],
+    ),
+    "a first call that one never makes": (
+        [rank(seconds=0, wait=Wait("barrier()", (1,), 9)), rank(seconds=0)],
+        [("stall", (1,))],
+    ),
     "no members": ([waits()], [("stall", (0,))]),
 }
 
@@ -80,6 +94,21 @@ def test_what_is_named(ranks, expected):
 def test_efficiency_is_balance_times_communication():
     found = ac.Stats({0: rank(0.2), 1: rank(0.6)}).diagnose().efficiency
     assert (found.total, found.balance, found.communication) == pytest.approx((0.6, 0.75, 0.8))
+
+
+def test_since_takes_nothing_from_a_replacement_or_another_trainer():
+    new = ac.Stats({0: rank(seconds=3, began=1.0)})
+    assert new.since(ac.Stats({0: rank()})) == new
+    other = TrainingStats(20, 40, 20, {"forward": 1.0}, 1, began=1.0)
+    assert other.since(rank(parts=LOADING).training) == other
+
+
+def test_a_silent_ranks_last_wait_is_forgotten(monkeypatch):
+    kept = readings.Readings()
+    kept.add(Reading(msgspec.to_builtins(waits(1), str_keys=True), None))
+    for limit, is_known in (1000, True), (-1, False):
+        monkeypatch.setattr(readings, "STALE_S", limit)
+        assert (kept.total(os.getpid()).wait is not None) == is_known
 
 
 def test_advice_fits_where_the_time_goes():

@@ -1,6 +1,7 @@
 """Traces of real jobs, with deaths and with clocks that differ."""
 
 import json
+import os
 import re
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.telemetry import ring
+from actorcomm.telemetry.trace import TraceFile
 from tests.jobs import die
 
 ODD = 'a "b"\n<b>\\'
@@ -93,6 +95,11 @@ async def in_a_block(comm):
             await comm.profile("inner.json").__aenter__()
         await comm.all_reduce(np.ones(3), codec="fp16", key=ODD)
     titles = sorted(read("first.json")) if comm.rank == 0 else None
+    for number in range(2):
+        async with comm.profile("again.json"):
+            await comm.all_gather(number)
+    if comm.rank == 0:  # Nobody's next block is in it.
+        assert all(len(named(each, "all_gather")) <= 1 for each in read("again.json").values())
     await comm.all_gather(2)
     with comm.profile("second.json"):
         comm.barrier().wait()
@@ -132,9 +139,28 @@ def test_a_bad_path_is_refused_before_any_rank_starts(jobs):
     assert job.output.startswith("actorcomm: cannot write the trace to 'no/such.json'")
 
 
+def test_a_pipe_is_refused_and_a_link_is_followed(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ac.InvalidArgument, match="no regular file"):
+        TraceFile(str(tmp_path / "pipe"), print)
+    (tmp_path / "old").write_text("x" * 1000)
+    (tmp_path / "link").symlink_to("old")
+    TraceFile(str(tmp_path / "link"), print).close()
+    assert set(read(tmp_path / "old")) == {"job"}
+    assert sorted(os.listdir(tmp_path)) == ["link", "old", "pipe"]
+
+
+def test_a_late_rank_leaves_alone_the_file_that_has_a_closed_rings_number(tmp_path):
+    closed = ring.Ring()
+    with open(tmp_path / "log", "w") as log:
+        os.dup2(log.fileno(), closed._fd)
+        with pytest.raises(FileNotFoundError):
+            ring.Ring(closed.address)
+
+
 def test_a_ring_that_overflows_says_how_much_is_lost():
     reader = ring.Ring()
-    writer = ring.Ring(reader.path)
+    writer = ring.Ring(reader.address)
     for number in range(ring.CAPACITY + 10):
         writer.add(ring.Kind.WAIT, "é" * 200, number, number + 1)
     records, lost = reader.take()
