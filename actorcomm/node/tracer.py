@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ PARTING_S = 2.0  # for the readers to fetch the rest
 MAX_READERS = 64
 MAX_OWED_BYTES = 64 << 20  # to one reader
 
+log = logging.getLogger("actorcomm")
+
 
 @dataclass(slots=True)
 class _Source:
@@ -23,6 +26,7 @@ class _Source:
     send: Callable[[Tracing], None]
     ring: Ring | None = None
     profile: str | None = None
+    has_failed: bool = False
 
 
 @dataclass(slots=True)
@@ -116,7 +120,13 @@ class Tracer:
         is_wanted = source.profile or any(each.wants_all for each in self._readers.values())
         if bool(is_wanted) == (source.ring is not None):
             return False
-        source.ring = Ring() if is_wanted else None
+        try:
+            source.ring = Ring() if is_wanted else None
+        except OSError as error:  # It is tried again at the next call.
+            if not source.has_failed:
+                log.warning("rank %d is missing from the trace: %s", source.member.rank, error)
+            source.has_failed = True
+            return False
         return True
 
     def _collect(self) -> None:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+import msgpack
 import msgspec
 from msgspec.structs import asdict, replace
 
@@ -65,9 +66,10 @@ class Gauges:
 
     def gathering(self, stopwatch: Stopwatch | None) -> Pending:
         name, own = "gather_stats()", self.stats(stopwatch, False, GATHERED_SAMPLES)
+        data = msgpack.packb(msgspec.to_builtins(own), unicode_errors="replace")
 
         def procedure(party: Party) -> Steps:
-            told = yield from offers.tell(name, msgspec.msgpack.encode(own), party)
+            told = yield from offers.tell(name, data, party)
             if isinstance(told, Raised):
                 return told
             each_one = (msgspec.msgpack.decode(each, type=Stats) for each in told)

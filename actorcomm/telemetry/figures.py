@@ -19,9 +19,17 @@ Part = Literal[
     "communication",
     "evaluation",
     "checkpoint",
+    "other trainers",
     "other",
 ]
-WORK: tuple[Part, ...] = ("forward", "backward", "compute", "update", "evaluation")
+WORK: tuple[Part, ...] = (
+    "forward",
+    "backward",
+    "compute",
+    "update",
+    "evaluation",
+    "other trainers",
+)
 
 
 class Sample(Struct, frozen=True):

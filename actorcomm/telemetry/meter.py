@@ -43,6 +43,7 @@ class Meter:
         self.ring: Ring | None = None  # while a trace is taken
         self.history = History()
         self.lost_s = 0.0
+        self.work_s = 0.0  # of all its trainers
         self.failures = self.replacements = 0
         self.recoveries: deque[Recovery] = deque(maxlen=MAX_RECOVERIES)
         self.checkpoint: Saved | None = None

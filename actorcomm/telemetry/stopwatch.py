@@ -22,7 +22,7 @@ class Stopwatch:
         self._meter, self._began = meter, time.time()
         self._part: Part | None = None  # None between two calls of steps()
         self._parts: dict[Part, float] = {"communication": 0.0}
-        self._since = self._exposed_s = self._step_began = 0.0
+        self._since = self._exposed_s = self._all_work_s = self._step_began = 0.0
         self._work_s = 0.0  # before this attempt at a step
         self._totals: tuple[int, int, int, float, dict[Part, float], int] | None = None
         self._starts: deque[tuple[int, float, float]] = deque(maxlen=MAX_SAMPLES)
@@ -32,6 +32,7 @@ class Stopwatch:
         self._parts = dict(self._totals[4]) if self._totals else {"communication": 0.0}
         self._since = self._step_began = self._meter.now()
         self._part, self._exposed_s = "other", self._meter.exposed_at(self._since)
+        self._all_work_s = self._meter.work_s
 
     def stop(self) -> None:
         self._part = None
@@ -43,8 +44,14 @@ class Stopwatch:
         now = meter.now()
         elapsed, exposed_s = now - self._since, meter.exposed_at(now)
         blocked = min(max(exposed_s - self._exposed_s, 0.0), elapsed)
-        parts[current] = parts.get(current, 0.0) + elapsed - blocked
+        own = elapsed - blocked
+        if current == "other" and (others := min(meter.work_s - self._all_work_s, own)) > 0:
+            parts["other trainers"], own = parts.get("other trainers", 0.0) + others, own - others
+        elif current in WORK:
+            meter.work_s += own
+        parts[current] = parts.get(current, 0.0) + own
         parts["communication"] += blocked
+        self._all_work_s = meter.work_s
         if meter.ring is not None and current != "other":
             meter.ring.add(Kind.COMPUTE, current, self._since, now)
         self._part, self._since, self._exposed_s = part, now, exposed_s

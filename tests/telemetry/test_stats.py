@@ -240,6 +240,26 @@ def test_history_is_bounded_and_gives_the_trend():
     assert stats.training.samples_per_second.current == pytest.approx(4, rel=0.01)
 
 
+def taking_turns(comm):
+    first, second = (
+        ac.ArrayTrainer(comm, {"w": np.zeros(2)}, ac.optim.SGD(lr=0.1), global_batch=4)
+        for _ in range(2)
+    )
+    for steps in zip(first.steps(4, epochs=5), second.steps(4, epochs=5), strict=False):
+        for seconds, step in enumerate(steps, 1):
+            for _ in step:
+                ac.testing.sleep(seconds)
+                step.add({"w": np.ones(2)}, 1.0)
+    return first.stats()
+
+
+def test_another_trainers_work_is_no_idle_time():
+    stats = ac.testing.simulate(taking_turns, 1).values[0]
+    parts = stats.training.parts
+    assert (parts["compute"], parts["other trainers"]) == pytest.approx((5, 8), rel=0.01)
+    assert stats.diagnose().bottlenecks == ()
+
+
 def of_a_site(comm):
     params = {"w": np.zeros(2)}
     sites = ac.LocalSGD(comm, params, ac.optim.SGD(lr=0.1), batch_size=4, local_steps=3)
