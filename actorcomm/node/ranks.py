@@ -24,7 +24,7 @@ from actorcomm.protocol.messages import Member
 from actorcomm.transports.broker import Broker
 
 HEAD_START_S = 0.1
-ADVICE_AFTER_S = 10.0
+LINGERING_S = 10.0
 CANNOT_EXECUTE = 126
 
 
@@ -47,7 +47,6 @@ class Ranks:
         spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
     ) -> None:
         self._options, self._job, self._keys, self._console = options, job, keys, console
-        self._has_advised = False
         self._host, self._start, self._report, self._run = host, start, report, spawn
         # It names the broker's socket, so nodes that share a host cannot use the job's.
         self._id = secrets.token_hex(12)
@@ -109,7 +108,7 @@ class Ranks:
         self._doomed.discard(member)
         self._changed.set()
         if code and self._options.command and not self._options.terms.restart_all:
-            self._run(self._advise_restarting_all())
+            self._run(self._report_lingering())
 
     def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
@@ -202,16 +201,9 @@ class Ranks:
             if member.incarnation > lineup.attempt.incarnation:
                 self._run(_hold_back(process))
 
-    async def _advise_restarting_all(self) -> None:
-        """Ranks that never connect hear of no failure from us, and torch would let them wait."""
-        await asyncio.sleep(ADVICE_AFTER_S)
-        is_silent = all(entry.hello is None for entry in self.roster.entries.values())
-        if self._processes and is_silent and not self._has_advised:
-            self._has_advised = True
-            self._console.say(
-                "the other ranks have not called connect(), and may be waiting for the failed one. "
-                "For a script that was written for torchrun, add --restart-all"
-            )
+    async def _report_lingering(self) -> None:
+        await asyncio.sleep(LINGERING_S)
+        self._report(events.Lingering())
 
     def _stop(self, number: int) -> None:
         """A signal that reaches all nodes comes as an order too, and must count once."""

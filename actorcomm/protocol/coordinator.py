@@ -55,6 +55,7 @@ class Coordinator:
         self._attempt = Attempt()
         self._restarts_used = 0  # of all ranks together, after a failure
         self._is_growing = False  # All ranks are to start again, with those of a new node.
+        self._has_advised = False
         self._outbox: dict[int, list[Order | Send]] = {}
 
     @property
@@ -170,6 +171,19 @@ class Coordinator:
                     self._route(job, job.condemn(member, "was killed by `actorcomm restart`"))
             case events.Exited(member, code) if job is not None:
                 self._route(job, job.exited(member, code))
+            case events.Lingering() if job is not None:
+                self._advise_restarting_all(job)
+
+    def _advise_restarting_all(self, job: Job) -> None:
+        """torch would let the others wait for as long as its timeout."""
+        if job.is_unconnected and not (job.stopping or self._has_advised):
+            self._has_advised = True
+            advice = (
+                "the other ranks have not called connect(), and may be waiting for the failed one. "
+                "For a script that was written for torchrun, add --restart-all, or "
+                "restart_all=True to spawn()"
+            )
+            self._tell_all(Say(advice))
 
     def _join(self, node: int, joining: events.Joining) -> None:
         objection = self.objection(joining)

@@ -39,6 +39,10 @@ class Exited(Message, frozen=True):
     code: int  # or minus the signal
 
 
+class Lingering(Message, frozen=True):
+    """A while has passed since a rank failed, and the job has not ended."""
+
+
 class Recall(Message, frozen=True):
     """An operator wants this rank killed, but only if it would be replaced."""
 
@@ -62,4 +66,6 @@ class GaveUp(Message, frozen=True):
     seconds: float
 
 
-Event = Joining | Calling | Heard | Silent | Exited | Recall | Interrupted | Lost | GaveUp
+Event = (Joining | Calling | Heard | Silent | Exited | Lingering) | (
+    Recall | Interrupted | Lost | GaveUp
+)

@@ -71,6 +71,11 @@ class Job:
         return any(each.code and not each.session.stateful for each in self.failures)
 
     @property
+    def is_unconnected(self) -> bool:
+        """Whether no rank has called `connect()`, so that none hears of a failure from us."""
+        return all(session.terms is None for session in self._sessions.values())
+
+    @property
     def next_attempt(self) -> Attempt:
         number, incarnation, _ = self.attempt
         incarnation += max(self._restarts_used.values(), default=0)

@@ -74,9 +74,14 @@ def _keep(key: Placement | None, embed: Callable[[], AbstractContextManager[Tick
     with _embedding:
         if key not in _embedded:
             _embedded[key] = _until_exit.enter_context(embed())
-            if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-                util.Finalize(None, _leave_nodes, exitpriority=0)  # It may skip atexit.
+            at_childs_exit(_leave_nodes, priority=0)
         return _embedded[key]
+
+
+def at_childs_exit(action: Callable[[], object], priority: int) -> None:
+    """A child of multiprocessing may skip atexit. The highest priority goes first."""
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, action, exitpriority=priority)
 
 
 @contextlib.contextmanager

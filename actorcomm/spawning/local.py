@@ -19,6 +19,7 @@ def spawn(
     n: int,
     *,
     restarts: int = DEFAULT_RESTARTS,
+    restart_all: bool = False,
     min_ranks: int | None = None,
     devices: Iterable[str | int] | None = None,
     **options: Any,
@@ -34,10 +35,8 @@ def spawn(
         raise InvalidArgument(f'devices must be a list, such as [0, 1, "cpu"]; got {devices!r}')
     named = tuple(parse_device("each of devices", each) for each in devices or ())
     NodeOptions((), n, devices=named)  # It checks them.
-    charter, task = (
-        Charter(n, restarts, min_ranks, named, start_ranks=n),
-        pack(fn, options, "spawn"),
-    )
+    charter = Charter(n, restarts, min_ranks, named, start_ranks=n, restart_all=bool(restart_all))
+    task = pack(fn, options, "spawn")
     variables = {SECRET_VARIABLE: find_secret()}
     with contextlib.closing(ChildNode(charter, task, variables, inherits=terminals())) as node:
         try:

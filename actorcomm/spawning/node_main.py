@@ -65,8 +65,10 @@ class Runner(JobRunner):
         words = () if self.end is None else self.end.last_words
         if (coordinator := self._coordinator) is None:
             return Verdict(code, words)
-        failures = coordinator.job.failures if coordinator.job else []
-        return Verdict(code, words, not coordinator.nodes, tuple(map(self._as_loss, failures)))
+        if (job := coordinator.job) is None:
+            return Verdict(code, words, not coordinator.nodes)
+        losses = tuple(map(self._as_loss, job.failures))
+        return Verdict(code, words, not coordinator.nodes, losses, job.attempt.incarnation)
 
     def _as_loss(self, failure: Failure) -> Loss:
         is_fatal = not (failure.forgiven or self.was_cut_short)  # A signal is no rank's fault.
@@ -138,7 +140,7 @@ def _serve(handoff: Handoff) -> int:
             min_ranks=charter.min_ranks,
             start_ranks=charter.start_ranks,
             join_timeout=charter.join_timeout or DEFAULT_JOIN_TIMEOUT_S,
-            terms=NodeTerms(tls=charter.tls),
+            terms=NodeTerms(tls=charter.tls, restart_all=charter.restart_all),
             devices=charter.devices,
         )
         console = QuietConsole() if charter.is_quiet else Console()

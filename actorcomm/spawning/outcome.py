@@ -18,6 +18,8 @@ def conclude(verdict: Verdict, exits: Iterable[Exit]) -> list[Any]:
     lost = {loss.member for loss in verdict.losses}
     results, crashes = {}, {}
     for member, code, left in sorted(exits, key=lambda each: each.member):
+        if member.incarnation < verdict.incarnation:
+            continue
         if left.startswith(RETURNED) and code == 0 and member not in lost:
             results[member.rank] = pickle.loads(memoryview(left)[1:])
         elif left.startswith(RAISED):
@@ -41,7 +43,10 @@ def _first_cause(losses: Sequence[Loss], crashes: Mapping[Member, Crash]) -> Los
     if not likely:
         return None
     # A rank that fails on hearing of a loss is not to blame, even if the lost one was replaced.
-    for loss in losses[losses.index(likely[0]) :: -1]:
+    # One that disconnects on its way out may fail later, or even while all are being stopped.
+    first, lost = losses.index(likely[0]), {loss.member for loss in losses}
+    stopped = [Loss(member, "was stopped", True) for member in crashes if member not in lost]
+    for loss in [*losses[first::-1], *likely[1:], *stopped]:
         if loss.member not in crashes or not crashes[loss.member].is_aftermath:
             return loss
     return likely[0]

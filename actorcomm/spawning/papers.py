@@ -33,6 +33,7 @@ class Charter(Struct, frozen=True):
     start_ranks: int | None = None
     join_timeout: float | None = None
     tls: bool = False
+    restart_all: bool = False
     is_quiet: bool = False  # Another node shows the job's notices.
 
 
@@ -68,6 +69,7 @@ class Verdict(Struct, frozen=True):
     last_words: tuple[str, ...]
     is_job_over: bool = False
     losses: tuple[Loss, ...] = ()
+    incarnation: int = 0  # Lower ones ran before all ranks last started again.
 
 
 class Crash(Struct, frozen=True):

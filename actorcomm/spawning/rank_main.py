@@ -60,7 +60,10 @@ def _describe(error: Exception) -> Crash:
         pickled = copy.getvalue()
     except Exception:
         pickled = None
-    is_aftermath = isinstance(error, MembershipChanged | StateLost | Evicted | NoQuorum)
+    is_aftermath = any(  # Our backend for torch.distributed raises from the engine's error.
+        isinstance(each, MembershipChanged | StateLost | Evicted | NoQuorum)
+        for each in (error, error.__cause__)
+    )
     return Crash(_as_unicode(describe_reason(error)), _as_unicode(trace), pickled, is_aftermath)
 
 

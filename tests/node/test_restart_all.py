@@ -1,4 +1,4 @@
-"""Scripts that were written for torchrun, and that know nothing of actorcomm."""
+"""Scripts that were written for torchrun."""
 
 import os
 import signal
@@ -12,9 +12,10 @@ from tests.jobs import await_mark, die, mark
 
 NAMES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"]
 DDP = """
-import os, signal, torch, torch.distributed as dist
+import os, signal, torch, torch.distributed as dist, actorcomm.torch
 
 dist.init_process_group("gloo")
+groups = None, dist.new_group(backend="actorcomm")
 rank, model, first = dist.get_rank(), torch.nn.Linear(1, 1, bias=False), 0
 torch.nn.init.ones_(model.weight)
 if os.path.exists("saved"):
@@ -25,7 +26,7 @@ for step in range(first, 10):
     if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (6, 0, "0"):
         os.kill(os.getpid(), signal.SIGKILL)
     [gradient] = torch.autograd.grad(model(torch.tensor([step + 10.0 * rank])), model.weight)
-    dist.all_reduce(gradient)
+    dist.all_reduce(gradient, group=groups[step % 2])
     model.weight.data -= gradient
     if step == 3 and rank == 0:
         torch.save((step + 1, model.state_dict()), "saved")
@@ -73,6 +74,20 @@ def test_a_torch_script_on_two_hosts_resumes_from_its_own_checkpoint(jobs, netwo
         assert f"[{rank}] begins at 4\n" in job.output
         assert f"[{rank}] ends with {1.0 - total}\n" in job.output
     assert "starting all ranks again (restart 1 of 3)" in job.output
+
+
+HASTY_NODE = (
+    "import actorcomm.node.ranks as ranks, runpy; ranks.LINGERING_S = 0; "
+    "runpy.run_module('actorcomm', run_name='__main__')"
+)
+
+
+def test_the_flag_is_suggested_for_ranks_that_may_wait_in_vain(jobs):
+    code = "import os, time; os.environ['RANK'] == '1' and os._exit(3); time.sleep(90)"
+    job = jobs.prepare(place)
+    (job.folder / "wait.py").write_text(code)
+    node = job.command("run", "-n", 2, "wait.py", program=[sys.executable, "-c", HASTY_NODE])
+    node.await_output("(?s)rank 1 exited with code 3.*add --restart-all")
 
 
 def fail_or_hang():

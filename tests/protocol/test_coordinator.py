@@ -228,6 +228,15 @@ def test_no_ranks_are_taken_once_all_members_have_left():
     assert play.coordinator.objection(joining(0)) is None
 
 
+@pytest.mark.parametrize(("connected", "count"), [((), 1), ((B,), 0)])
+def test_restart_all_is_suggested_once_and_only_if_no_rank_has_connected(connected, count):
+    play = Play(1, 1, connected=connected)
+    play.exit(A, 1)
+    for _ in range(2):
+        play.apply(0, events.Lingering())
+    assert [play.said(node).count("add --restart-all") for node in range(2)] == [count] * 2
+
+
 def test_the_largest_view_fits_in_a_message():
     members = tuple(Member(rank, 1000) for rank in range(MAX_RANKS))
     causes = tuple((rank, f"was lost with node {MAX_NODES}") for rank in range(MAX_RANKS))

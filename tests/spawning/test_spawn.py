@@ -21,7 +21,7 @@ import actorcomm as ac
 from actorcomm.protocol.messages import Member
 from actorcomm.spawning.outcome import conclude
 from actorcomm.spawning.papers import RAISED, RETURNED, Crash, Exit, Loss, Verdict
-from tests.jobs import ROOT, await_mark, die, sync_until_size, until
+from tests.jobs import ROOT, await_mark, die, mark, sync_until_size, until
 from tests.node.test_cleanup import is_gone
 
 CELL = r"""import contextlib, threading, actorcomm as ac
@@ -172,6 +172,32 @@ def test_a_kill_is_to_blame_unless_the_job_went_on(is_survivable, is_aftermath, 
     losses = tuple(Loss(Member(rank, 0), "has died", True, is_survivable) for rank in range(2))
     with pytest.raises(ac.JobFailed, match=f"^rank {blamed} "):
         conclude(Verdict(1, (), True, losses), [Exit(Member(1, 0), 1, crash)])
+
+
+def test_all_start_again_and_only_the_last_start_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "7")
+
+    def outlast_rank_0(attempt):
+        pid = int(await_mark(tmp_path / attempt))
+        until(lambda: not psutil.pid_exists(pid))
+
+    def main():
+        attempt, is_first = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"] == "0"
+        assert os.environ["WORLD_SIZE"] == "2"
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if is_first:
+            mark(tmp_path / attempt, os.getpid())
+            if attempt == "0":
+                return "outdated"
+            raise RuntimeError("as our backend does") from ac.MembershipChanged("", {1: "left"})
+        outlast_rank_0(attempt)
+        if attempt == "0":
+            die()
+        raise KeyError("why rank 1 has left")
+
+    with pytest.raises(ac.JobFailed, match="rank 1 failed with KeyError") as caught:
+        ac.spawn(main, 2, restart_all=True, restarts=1)
+    assert caught.value.results == {}
 
 
 def test_a_result_that_the_job_has_gone_on_without_is_left_out():

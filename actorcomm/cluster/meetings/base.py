@@ -149,7 +149,8 @@ class Meeting(abc.ABC):
 def absence(who: str, place: str, seconds: float) -> str:
     return (
         f"{who} did not come in {seconds:.0f} s {place}. Check that every rank has started and "
-        "connects, with the same address and size, or raise the timeout (op_timeout in connect())"
+        "connects, with the same address and size, or raise op_timeout in connect(), or timeout in "
+        "init_process_group()"
     )
 
 

@@ -10,6 +10,7 @@ import torch
 
 from actorcomm.errors import Disconnected, InvalidArgument, require_choice
 from actorcomm.rank.communicator import Communicator
+from actorcomm.rank.entrance import at_childs_exit
 from actorcomm.rank.launchers import connect_through_store
 from actorcomm.torch.distributed.deadlines import Deadlines
 from actorcomm.torch.distributed.errors import BackendError, translate
@@ -25,10 +26,14 @@ class Session:
 
     def __init__(self, store: Any, rank: int, size: int, seconds: float, options: object) -> None:
         chosen = _connect_options(options)
-        self._connection = connect_through_store(
+        self._connection = connection = connect_through_store(
             store, rank, size, timeout=seconds, on_failure="raise", op_timeout=math.inf, **chosen
         )
-        self._job = self._connection.__enter__()
+        try:
+            self._job = connection.__enter__()
+        except Disconnected as error:
+            raise translate(error) from error
+        at_childs_exit(lambda: connection.__exit__(None, sys.exception(), None), priority=1)
         self._whole_groups, self._size = 0, size
         self._failure: Exception | None = None
         self._callbacks = ThreadPoolExecutor(MAX_CALLBACKS, "actorcomm callbacks")

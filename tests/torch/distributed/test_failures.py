@@ -67,6 +67,19 @@ def leaves_early(rank, size):
     mark("left")
 
 
+def never_destroys(rank, size):
+    """Forked children skip atexit, and their exit is still no death."""
+    dist.init_process_group(OURS, f"file://{os.getcwd()}/kept.store", rank=rank, world_size=size)
+    x = torch.arange(float(1 << 22))
+    if rank == 0:
+        dist.isend(x, 1)
+    else:
+        dist.recv(got := torch.empty_like(x), 0)
+        assert got.equal(x)
+        with pytest.raises(BackendError, match="rank 0 left the job"):
+            dist.barrier()
+
+
 def keeps_waiting(rank, size, how):
     """Rank 1 is late. The one that waits gives up, and nobody is killed."""
     short, x = datetime.timedelta(seconds=0.3), torch.ones(2)
@@ -145,6 +158,10 @@ def lose_ranks():
 
     fork_ranks(dies_in_backward, 3, exit_codes=[0, KILLED, 0])
     fork_ranks(leaves_early, 3)
+    fork_ranks(never_destroys, 2)
+    short = datetime.timedelta(seconds=0.1)
+    with pytest.raises(BackendError, match=r"rank 1 did not come .* init_process_group"):
+        dist.init_process_group(OURS, store=dist.HashStore(), rank=0, world_size=2, timeout=short)
     return "done"
 
 
