@@ -181,7 +181,7 @@ class Coordinator:
             advice = (
                 "the other ranks have not called connect(), and may be waiting for the failed one. "
                 "For a script that was written for torchrun, add --restart-all, or "
-                "restart_all=True to spawn()"
+                "in Python restart_all=True"
             )
             self._tell_all(Say(advice))
 

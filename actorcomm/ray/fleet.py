@@ -156,9 +156,9 @@ class Fleet:
             _say(f"it is not replaced: restarts is {self._charter.restarts}")
 
     def _replace_lost(self, phase: Phase) -> None:
-        """A job that runs without state could not take the new ranks in."""
+        """A job that runs without state could take the new ranks in only by starting again."""
         for berth in self._berths:
-            if berth.is_due and phase != Phase.RUNNING:
+            if berth.is_due and (phase != Phase.RUNNING or self._charter.restart_all):
                 berth.is_due, berth.restarts_used = False, berth.restarts_used + 1
                 count = f"{berth.restarts_used} of {self._charter.restarts}"
                 _say(f"replacing {self._describe(berth)} (restart {count})")

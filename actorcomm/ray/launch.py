@@ -39,6 +39,7 @@ def run(
     resources_per_rank: Mapping[str, float] | None = None,
     ranks_per_node: int | None = None,
     restarts: int = DEFAULT_RESTARTS,
+    restart_all: bool = False,
     min_ranks: int | None = None,
     join_timeout: float = DEFAULT_JOIN_TIMEOUT_S,
     tls: bool = False,
@@ -64,6 +65,7 @@ def run(
         start_ranks=n,
         join_timeout=min(timeout, LONGEST_TIMEOUT_S),
         tls=bool(tls),
+        restart_all=bool(restart_all),
     )
     task = pack(fn, options, "ray.run")
     machines = {each["NodeID"]: each["Resources"] for each in _load_ray().nodes() if each["Alive"]}

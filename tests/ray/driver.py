@@ -93,6 +93,13 @@ def lose_a_node_without_state(comm):
     raise ValueError("the survivor's own mistake")
 
 
+def lose_the_only_node():
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os.kill(os.getppid(), signal.SIGKILL)
+        die()
+    return os.environ["RANK"], os.environ["WORLD_SIZE"]
+
+
 def sleep_until_interrupted():
     try:
         os.kill(DRIVER, signal.SIGINT)
@@ -188,6 +195,7 @@ def main():
             lambda: run(lose_a_node_without_state, 2, on_failure="shrink"),
             scenes.see_loss,
         )
+        scenes.play("restart", lambda: run(lose_the_only_node, 1, restart_all=True))
         scenes.play("sharing", lambda: run(await_replacement, 2), scenes.kill_for_good)
         scenes.play(
             "too few", lambda: run(train, 2, resources_per_rank={"disk": 1}, join_timeout=1)

@@ -59,6 +59,7 @@ def test_jobs_on_a_cluster_whose_nodes_are_killed(seen):
     check_training(*seen["training"])
     check_a_replacement_beside_the_survivor(*seen["sharing"][:2])
     check_a_job_without_state(*seen["stateless"][:2])
+    assert seen["restart"][0] == [("0", "1")], seen["restart"][1]
     check_too_few_resources(seen["too few"][0])
     error, output, _ = seen["Ctrl-C"]
     assert isinstance(error, KeyboardInterrupt)
