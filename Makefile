@@ -42,6 +42,7 @@ simulate: $(VENV)/.dev
 # It needs root. Options go in ARGS, as in: make soak ARGS="--faults 100 --seed 7"
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_kills.py tests/gpu/test_failures.py -k survivors -s --timeout=3600 --kills=200
+	$(BIN)/python -m pytest tests/comm/test_conformance.py tests/gpu/test_conformance.py --timeout=3600 --repeats=4
 	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: $(VENV)/.dev
@@ -50,7 +51,10 @@ bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench actors
 	$(BIN)/actorcomm bench codecs
 	$(BIN)/actorcomm bench train
-	$(BIN)/actorcomm bench train --parts zero1,zero3,memory,bubble
+	$(BIN)/actorcomm bench train --parts zero1,zero3,memory,bubble,ddp-mlp,ddp-gpt
+	$(BIN)/actorcomm bench all-reduce --api torch --sizes 64KiB,1MiB,25MiB
+	$(BIN)/actorcomm bench scaling --ranks 1,2,4
+	$(BIN)/python -m benchmarks.overhead
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev

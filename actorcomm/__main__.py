@@ -1,3 +1,16 @@
-from actorcomm.cli import main
+"""The `actorcomm` command."""
 
-main()
+import gc
+
+
+def main() -> None:
+    gc.disable()  # Imports make no garbage, and looking for it would delay every job.
+    from actorcomm import cli
+
+    gc.freeze()
+    gc.enable()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 
 import pytest
 
@@ -16,9 +17,9 @@ from tests.prometheus import why_unavailable as why_no_prometheus
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=24, help="rounds of the random kill test")
+    parser.addoption("--kills", type=int, default=16, help="rounds of the random kill test")
     parser.addoption("--kill-seed", type=int, default=0, help="its seed")
-    parser.addoption("--repeats", type=int, default=2, help="passes of the conformance test")
+    parser.addoption("--repeats", type=int, default=1, help="passes of the conformance test")
     parser.addoption("--schedules", type=int, default=2100, help="that the simulator plays")
     parser.addoption("--huge", action="store_true", help="the largest arrays and jobs")
     parser.addoption("--slurm", action="store_true", help="start a SLURM cluster, as root")
@@ -40,6 +41,8 @@ def private_config(tmp_path_factory, monkeypatch):
 def pytest_configure():
     # torch's store looks up the names of loopback addresses, and no test may ask a name server.
     os.environ["RES_OPTIONS"] = "attempts:0"
+    # A shell that runs the tests in the background has this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -3,29 +3,18 @@
 import contextlib
 import importlib
 import importlib.util
-import re
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+from actorcomm.arrays.device_names import CPU
 from actorcomm.arrays.gpu import Gpu
-from actorcomm.errors import InvalidArgument, Unavailable, install_command
+from actorcomm.errors import Unavailable, install_command
 
-CPU = "cpu"
 OLDEST_CUPY = 14
 INSTALL_CUPY = f"{install_command('cuda12')}, or the extra cuda13 for CUDA 13"
 _NO_LIBRARIES = (False, False)
-
-
-def parse_device(what: str, value: object) -> str:
-    """As "cpu" or "cuda:N". A number or a torch device works too."""
-    text = str(value).strip().lower()
-    if text == CPU:
-        return CPU
-    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", text):
-        return f"cuda:{int(match[1])}"
-    raise InvalidArgument(f'{what} must be "cpu", "cuda:N" or a GPU\'s number; got {value!r}')
 
 
 def load_cupy() -> Any:

@@ -10,7 +10,7 @@ from typing import Annotated, cast
 
 import typer
 
-from actorcomm.arrays.devices import parse_device
+from actorcomm.arrays.device_names import parse_device
 from actorcomm.cluster.addresses import (
     DEFAULT_PORT,
     parse_address,

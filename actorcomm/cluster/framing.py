@@ -1,14 +1,17 @@
 """Records into numbered frames, and back. A large payload goes in raw frames of its own."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgpack
 import msgspec
 from msgspec.structs import astuple
 
-from actorcomm.arrays.dtypes import Array
 from actorcomm.cluster import payloads, wire
 from actorcomm.protocol.records import AnyRecord, Bulk, Carrier, Frame, Record
+
+if TYPE_CHECKING:
+    from actorcomm.arrays.dtypes import Array
 
 # A frame goes once it has this much, and no record has more, so it stays below the wire's limit.
 FRAME_BYTES = 256 << 10
@@ -88,7 +91,7 @@ class Deframer:
             raise ValueError("a large message was never used")
         self._bulk, self._missing = payloads.new_buffer(bulk.nbytes), bulk.nbytes
 
-    def payload_of(self, record: Carrier) -> bytes | Array:
+    def payload_of(self, record: Carrier) -> "bytes | Array":
         if record.payload:
             return record.payload
         if self._bulk is None or self._missing:

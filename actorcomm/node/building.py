@@ -9,7 +9,7 @@ from typing import Any
 
 from actorcomm.actors import Child, Pool, Supervisor
 from actorcomm.actors.actor import Builder
-from actorcomm.arrays.devices import parse_device
+from actorcomm.arrays.device_names import parse_device
 from actorcomm.cluster.addresses import parse_address, parse_host, parse_local_port, parse_ports
 from actorcomm.cluster.etcd.url import is_url, parse_url
 from actorcomm.config import (

@@ -17,10 +17,13 @@ class Readings:
     def __init__(self) -> None:
         self._window: deque[Reading] = deque(maxlen=WINDOW)
         self._newest: Reading | None = None
-        self._came_at = 0.0
+        self._came_at, self._is_whole = 0.0, True
         self._gpu_loads: deque[float] = deque(maxlen=WINDOW)
 
     def add(self, reading: Reading) -> None:
+        if self._newest is not None and self._newest.view not in (0, reading.view):
+            self._window.clear()  # What held the old members back says nothing of the new.
+            self._is_whole = False
         last = self._window[-1] if self._window else None
         if last is None or reading.steps is None or reading.steps != last.steps:
             self._window.append(reading)
@@ -40,8 +43,10 @@ class Readings:
     def recent(self, total: RankStats) -> RankStats:
         """The sums over the window. A GPU's load is the mean of the last looks at it."""
         figures = total
-        if len(self._window) == WINDOW:
+        if len(self._window) == WINDOW or not self._is_whole:
             figures = total.since(_figures(self._window[0]))
+        if total.training and not figures.training:  # A part of one step is no fair sample.
+            figures = replace(figures, communication_seconds=None, collective_seconds=0.0)
         if (gpu := total.gpu) is not None and gpu.utilisation is not None:
             (loads := self._gpu_loads).append(gpu.utilisation)
             figures = replace(figures, gpu=replace(gpu, utilisation=sum(loads) / len(loads)))

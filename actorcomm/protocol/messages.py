@@ -187,6 +187,7 @@ class Reading(Message, frozen=True):
 
     figures: Any  # a `RankStats`, which the node looks into only if it is asked
     steps: int | None  # that a trainer has taken
+    view: int
 
 
 class Profile(Message, frozen=True):

@@ -29,7 +29,7 @@ from actorcomm.rank.profiling import Profiling
 from actorcomm.rank.saving import saving
 from actorcomm.rank.tree import RankTree
 from actorcomm.telemetry.stats import Stats
-from actorcomm.transports.memory import shared_empty
+from actorcomm.transports.shared_arrays import shared_empty
 
 State = TypeVar("State")
 Work = TypeVar("Work")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actorcomm.actors.platform import Platform, this_thread
-from actorcomm.arrays.devices import parse_device
+from actorcomm.arrays.device_names import parse_device
 from actorcomm.cluster.log_pipe import send_records_to_node
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.termination import die_on_sigterm

@@ -21,7 +21,6 @@ from actorcomm.rank.counters import read_counters
 from actorcomm.rank.holdings import Holdings
 from actorcomm.telemetry.figures import RECENT, Gpu, RankStats, Sample, Wait
 from actorcomm.telemetry.history import INTERVAL_S, MAX_SAMPLES
-from actorcomm.telemetry.machine import with_machine
 from actorcomm.telemetry.stats import Stats
 from actorcomm.telemetry.stopwatch import Stopwatch
 
@@ -45,6 +44,8 @@ class Gauges:
         self._began, self._reported_at = time.time(), -math.inf
 
     def stats(self, stopwatch: Stopwatch | None, reset: bool, kept: int = MAX_SAMPLES) -> Stats:
+        from actorcomm.telemetry.machine import with_machine  # psutil would delay a rank's start.
+
         stopwatch = stopwatch or self.stopwatch
         figures = whole = self._read(stopwatch, kept)
         if self._baseline is not None:
@@ -99,7 +100,8 @@ class Gauges:
                 training=training,
             )
             plain = msgspec.to_builtins(brief, str_keys=True)
-            self._report(Reading(plain, training.steps if training else None))
+            view = 0 if (current := self._engine.standing.view) is None else current.number
+            self._report(Reading(plain, training.steps if training else None, view))
 
     def _read(self, stopwatch: Stopwatch | None, kept: int) -> RankStats:
         meter, holdings, now = self._meter, self._holdings, self._meter.now()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from actorcomm.arrays.devices import parse_device
+from actorcomm.arrays.device_names import parse_device
 from actorcomm.cluster.secret import SECRET_VARIABLE, find_secret
 from actorcomm.errors import InvalidArgument, require_count
 from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions

@@ -8,7 +8,8 @@ from actorcomm.arrays._native import FLAG_BYTES, Lane
 from actorcomm.schedules.shared_memory import LOCATION_BYTES, Seat
 from actorcomm.transports.base import Headers, read_headers
 from actorcomm.transports.broker_client import BrokerClient
-from actorcomm.transports.memory import Location, MemoryFile, SharedBuffer
+from actorcomm.transports.memory import MemoryFile
+from actorcomm.transports.shared_arrays import Location, SharedBuffer
 
 MAX_MAPPED_BUFFERS = 128
 NOWHERE = bytes(LOCATION_BYTES)

@@ -7,8 +7,8 @@ from actorcomm.schedules import shared_memory as schedules
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.program import HEADER, SOURCE, Place, encode
 from actorcomm.transports.base import Exchange, Move, Outcome
-from actorcomm.transports.memory import locate
 from actorcomm.transports.segment import NOWHERE, Segment
+from actorcomm.transports.shared_arrays import locate
 from actorcomm.transports.stage import ProgramCache, Stage
 
 ALGORITHM = "shm"

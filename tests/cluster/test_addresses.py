@@ -89,12 +89,12 @@ def names(monkeypatch):
 def without_ipv6(monkeypatch):
     """A host that has only IPv4's loopback and wildcard. No port is opened."""
 
-    def bind(address):
+    def bind(address, backlog=None):
         if address.host not in ("127.0.0.1", "0.0.0.0"):
             raise OSError(errno.EAFNOSUPPORT if ":" in address.host else errno.EADDRNOTAVAIL, "")
         return address
 
-    monkeypatch.setattr(listeners, "_open", bind)
+    monkeypatch.setattr(listeners, "_bind", bind)
 
 
 @pytest.mark.usefixtures("without_ipv6")

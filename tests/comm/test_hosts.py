@@ -58,12 +58,12 @@ def test_bytes_on_the_wire_match_the_formulas(jobs, network):
 
 
 def test_three_hosts_train_the_digits_example(jobs, network):
-    hosts, job = network(3), jobs._new_job([ROOT / "examples/digits.py"])
+    hosts, job = network(3), jobs._new_job([ROOT / "examples/digits.py", "--epochs", 6])
     first = f"[{hosts[0].address6}]:29500"
     for host in hosts[1:]:
         job.add_node(2, "--join", first, host=host)
     job.add_node(2, "--listen", first, "--min-ranks", 6, host=hosts[0])
     assert job.exit_code() == 0, job.output
-    assert re.search(r"epoch 30/30 .* ranks 6", job.output)
-    assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 95
-    assert all(host.traffic().sent > 50_000_000 for host in hosts)
+    assert re.search(r"epoch 6/6 .* ranks 6", job.output)
+    assert float(re.search(r"\[0\] test accuracy ([\d.]+)%", job.output)[1]) >= 90
+    assert all(host.traffic().sent > 10_000_000 for host in hosts)

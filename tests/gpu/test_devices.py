@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import actorcomm as ac
-from actorcomm.arrays.devices import parse_device
+from actorcomm.arrays.device_names import parse_device
 from tests.comm.places import use_gpu
 from tests.gpu import real
 

@@ -81,7 +81,8 @@ def does_arithmetic(comm):
             arrays = [np.array(rng.normal(0, scale, shape), real) for shape in shapes]
             on_gpu, before = [cupy.asarray(each) for each in arrays], this_rank.require().to_host
             ours = kernels.sum_of_squares(on_gpu)
-            assert this_rank.require().to_host[:2] == (before.copies + 1, before.bytes + 8)
+            copied = this_rank.require().to_host - before
+            assert (copied.copies, copied.bytes) == (1, 8)
             assert ours == kernels.sum_of_squares(arrays)
             flat = np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
             norms.append((ours, math.fsum(flat**2)))

@@ -239,6 +239,14 @@ def test_importing_loads_no_extras_and_starts_no_thread():
     assert not {"typer", "rich", "torch", "mpi4py", "sklearn"} & set(modules)
 
 
+def test_a_node_starts_without_the_array_libraries(tmp_path):
+    (script := tmp_path / "nothing.py").touch()
+    command = [sys.executable, "-X", "importtime", "-m", "actorcomm", "run", script]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "zmq" in imports
+    assert "numpy" not in imports
+
+
 @pytest.mark.parametrize("name", ac.__all__)
 def test_each_public_name_is_listed_and_is_itself(name):
     assert name in dir(ac)

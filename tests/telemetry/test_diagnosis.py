@@ -105,7 +105,7 @@ def test_since_takes_nothing_from_a_replacement_or_another_trainer():
 
 def test_a_silent_ranks_last_wait_is_forgotten(monkeypatch):
     kept = readings.Readings()
-    kept.add(Reading(msgspec.to_builtins(waits(1), str_keys=True), None))
+    kept.add(Reading(msgspec.to_builtins(waits(1), str_keys=True), None, 1))
     for limit, is_known in (1000, True), (-1, False):
         monkeypatch.setattr(readings, "STALE_S", limit)
         assert (kept.total(os.getpid()).wait is not None) == is_known
@@ -114,3 +114,12 @@ def test_a_silent_ranks_last_wait_is_forgotten(monkeypatch):
 def test_advice_fits_where_the_time_goes():
     [found] = ac.Stats({0: rank(parts=WAITING), 1: rank(parts=LOADING)}).diagnose().bottlenecks
     assert "mostly in data. Raise num_workers" in str(found)
+
+
+def test_the_window_starts_anew_with_other_members():
+    kept = readings.Readings()
+    for seconds, blocked_s, view in (10, 6, 1), (11, 6.5, 2), (15, 6.7, 2):
+        figures = rank(blocked_s / seconds, seconds=seconds)
+        kept.add(Reading(msgspec.to_builtins(figures, str_keys=True), None, view))
+    recent = kept.recent(kept.total(os.getpid()))
+    assert (recent.seconds, recent.communication_seconds) == pytest.approx((4, 0.2))

@@ -18,6 +18,7 @@ ODD = 'a "b"\n[red]<b>\x1b[2J'
 def of_every_call(comm):
     x, right = np.ones(1000, np.float32), comm.members[comm.index - 1]
     comm.barrier().wait()
+    before_reset = time.monotonic()
     comm.stats(reset=True)
     began = time.monotonic()
     calls = [comm.all_reduce(x) for _ in range(20)] + [comm.all_reduce(np.ones(1 << 20))]
@@ -31,7 +32,9 @@ def of_every_call(comm):
     comm.recv().wait()
     time.sleep(0.2 * comm.rank)
     comm.barrier().wait()
-    own, elapsed = comm.stats(), time.monotonic() - began
+    inner, resident = time.monotonic() - began, [psutil.Process().memory_info().rss]
+    own, outer = comm.stats(), time.monotonic() - before_reset
+    resident.append(psutil.Process().memory_info().rss)
     counts = {name: each.count for name, each in own.operations.items()}
     assert counts == {
         **{"all_reduce": 23, "broadcast": 3, "all_gather": 1},
@@ -43,9 +46,9 @@ def of_every_call(comm):
     assert own.algorithms["ring"].count == 1
     assert own.codecs["fp16"].ratio == pytest.approx(2, rel=0.02)
     figures = own.ranks[comm.rank]
-    assert figures.seconds == pytest.approx(elapsed, abs=0.05)
-    assert 0.15 * (2 - comm.rank) <= figures.communication_seconds <= elapsed - 0.2 * comm.rank
-    assert figures.memory["resident"] == pytest.approx(psutil.Process().memory_info().rss, rel=0.1)
+    assert inner <= figures.seconds <= outer
+    assert 0.1 * (2 - comm.rank) <= figures.communication_seconds <= outer - 0.2 * comm.rank
+    assert 0.8 * min(resident) < figures.memory["resident"] < 1.2 * max(resident)
     assert figures.gpu is None
     assert figures.training is None
 

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 import actorcomm as ac
-from actorcomm.arrays.devices import CPU, load_cupy
+from actorcomm.arrays.device_names import CPU
+from actorcomm.arrays.devices import load_cupy
 from actorcomm.cli.bench.collectives import ROOT
 from actorcomm.cli.bench.libraries.base import (
     Call,
