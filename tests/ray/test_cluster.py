@@ -43,6 +43,7 @@ def seen(tmp_path):
             "HOME": temp_dir,
             "RAY_TMPDIR": temp_dir,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # Or the other tests would starve its workers.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Its nodes' address is then 127.0.0.1.
         }
         job = Job(tmp_path)
