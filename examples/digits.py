@@ -7,10 +7,10 @@ The data is the UCI "Optical Recognition of Handwritten Digits" set, by E. Alpay
 """
 
 import argparse
-import importlib
+import importlib.util
+from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import actorcomm as ac
 
@@ -19,7 +19,13 @@ TEST_SAMPLES = 360
 
 def load_data(xp=np):
     """(images, one-hot labels) for training, and the same for testing."""
-    images, digits = load_digits(return_X_y=True)
+    # Importing scikit-learn would take each rank longer than training does, so read its file.
+    if (package := importlib.util.find_spec("sklearn")) is None:
+        raise SystemExit("the data comes with scikit-learn; run pip install scikit-learn")
+    rows = np.loadtxt(
+        Path(package.origin).with_name("datasets") / "data/digits.csv.gz", delimiter=","
+    )
+    images, digits = rows[:, :-1], rows[:, -1].astype(int)
     images, labels = xp.asarray(images / 16), xp.asarray(np.eye(10)[digits])
     order = np.random.default_rng(0).permutation(len(labels))
     test, train = order[:TEST_SAMPLES], order[TEST_SAMPLES:]

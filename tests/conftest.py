@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk all of torch, which takes half a second.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -268,6 +268,7 @@ def _run_rank(path, name, arguments, options):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     gc.freeze()
+    gc.set_threshold(100_000)  # torch imports as much again on first use.
     gc.enable()
     function = getattr(module, name)
     warnings.simplefilter("error")
@@ -288,6 +289,7 @@ if __name__ == "__main__":
     if "PMI_RANK" in os.environ and MPI_ON_LOOPBACK.items() <= os.environ.items():
         _note_mpich_files()
     result = _run_rank(*json.loads(sys.argv[1]))
+    gc.freeze()  # Or the exit would walk through all of it, several times.
     names = ("ACTORCOMM_RANK", "RANK", "PMI_RANK", "SLURM_PROCID")
     rank = next(os.environ[name] for name in names if name in os.environ)
     Path(f"{rank}.result").write_bytes(pickle.dumps(result))
