@@ -19,10 +19,10 @@ from actorcomm.errors import ActorcommError, InvalidArgument
 from actorcomm.node.tracer import Tracer
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Member, Profile
-from actorcomm.telemetry.trace import Batch, Clock, TraceFile
+from actorcomm.telemetry.clocks import Clock
+from actorcomm.telemetry.trace import Batch, TraceFile
 
 PAUSE_S = 0.2
-FIRST_CALLS = 8  # in quick succession, to set the clock by
 CALL_S = 5.0
 STRAGGLERS_S = 10.0  # for the other ranks to leave profile(), once the leader has
 
@@ -137,7 +137,7 @@ class _Writer:
         try:
             while not is_last:
                 # A node may hang up after the last call, so the one before fetches the rest.
-                is_last, has_all = has_all, self._ending.is_set() and clock.samples >= FIRST_CALLS
+                is_last, has_all = has_all, self._ending.is_set() and clock.is_known
                 asked, batch = time.monotonic(), await fetch(is_last)
                 clock.compare(asked, batch.began, batch.ended, time.monotonic())
                 batches.append(batch)
@@ -148,19 +148,24 @@ class _Writer:
                     self._left_here_at = min(self._left_here_at, asked)
                 if self._profile is not None and self._have_all_left():
                     self.stirred.set()
-                if clock.samples >= FIRST_CALLS:
-                    await self._write(batches, 0.0 if node is None else clock.lead_s)
+                if clock.is_known:  # Until then, the calls follow each other at once.
+                    await self._write(batches, None if node is None else clock)
                     await _until(self._ending, PAUSE_S)
         finally:
-            await self._write(batches, 0.0 if node is None else clock.lead_s)
+            if batches or node is None:
+                await self._write(batches, None if node is None else clock)
 
-    async def _write(self, batches: list[Batch], lead_s: float) -> None:
+    async def _write(self, batches: list[Batch], clock: Clock | None) -> None:
+        """This node's own need no `clock`."""
+        if clock is not None:
+            clock.settle()
+        to_own = float if clock is None else clock.to_own
         chunks, notices = [chunk for each in batches for chunk in each.chunks], self.notices
         batches.clear()
         self.notices = []
         if chunks or notices:
             async with self._writing:
-                await asyncio.to_thread(self._file.write, chunks, lead_s, notices)
+                await asyncio.to_thread(self._file.write, chunks, to_own, notices)
 
 
 async def _until(event: asyncio.Event, seconds: float) -> None:

@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import math
 import os
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -17,11 +15,11 @@ from actorcomm.errors import InvalidArgument
 from actorcomm.telemetry.ring import RECORD_BYTES, Event, Kind, read_events
 
 MAX_FILE_BYTES = 512 << 20  # Past this, only failures are added.
-CLOCK_SAMPLES = 100
 NOTICES, STEPS, RECOVERIES = 0, 1, 2  # No thread of a rank has these numbers.
 
 Entry = dict[str, Any]
 Mark = tuple[float, str]
+ToOwn = Callable[[float], float]  # from a node's clock to the writer's
 
 
 class Chunk(Struct, frozen=True):
@@ -46,28 +44,6 @@ class Batch(Struct, frozen=True):
     profiles: list[str]  # that its ranks are in
 
 
-class Clock:
-    """How far another node's clock is ahead. Each call bounds that from both sides."""
-
-    def __init__(self) -> None:
-        self.samples, self._lead_s = 0, math.nan
-        self._bounds: deque[tuple[float, float]] = deque(maxlen=CLOCK_SAMPLES)
-
-    def compare(self, asked: float, began: float, ended: float, answered: float) -> None:
-        self.samples += 1
-        self._bounds.append((ended - answered, began - asked))
-
-    @property
-    def lead_s(self) -> float:
-        """It changes only once it is proved wrong, so that spans stay within their parents."""
-        if not self._bounds:
-            return 0.0
-        low, high = max(each[0] for each in self._bounds), min(each[1] for each in self._bounds)
-        if not min(low, high) <= self._lead_s <= max(low, high):
-            self._lead_s = (low + high) / 2
-        return self._lead_s
-
-
 class TraceFile:
     """It is whole JSON after each write, so even a killed node leaves one that opens."""
 
@@ -85,9 +61,9 @@ class TraceFile:
         self._threads: set[tuple[int, int]] = set()
         self._append([_name("process", 0, 0, "job")])
 
-    def write(self, chunks: Iterable[Chunk], lead_s: float, notices: Iterable[Mark]) -> None:
+    def write(self, chunks: Iterable[Chunk], to_own: ToOwn, notices: Iterable[Mark]) -> None:
         entries = [_mark(0, self._us(at), text) | {"s": "g"} for at, text in notices]
-        self._append([*entries, *(e for chunk in chunks for e in self._entries(chunk, lead_s))])
+        self._append([*entries, *(e for chunk in chunks for e in self._entries(chunk, to_own))])
         if self._size > MAX_FILE_BYTES and not self._is_full:
             self._is_full = True
             self._say(f"the trace has reached {MAX_FILE_BYTES >> 20} MiB; only failures follow")
@@ -115,7 +91,7 @@ class TraceFile:
     def _us(self, moment: float) -> float:
         return round((moment - self._origin) * 1e6, 3)
 
-    def _entries(self, chunk: Chunk, lead_s: float) -> Iterator[Entry]:
+    def _entries(self, chunk: Chunk, to_own: ToOwn) -> Iterator[Entry]:
         if (key := (chunk.rank, chunk.incarnation, chunk.pid)) not in self._processes:
             pid = self._processes[key] = len(self._processes) + 1
             again = f", restart {chunk.incarnation}" * bool(chunk.incarnation)
@@ -123,16 +99,16 @@ class TraceFile:
             order = {"sort_index": 1 + chunk.rank}
             yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": order}
         pid = self._processes[key]
-        yield from (_mark(pid, self._us(at - lead_s), text) for at, text in chunk.marks)
+        yield from (_mark(pid, self._us(to_own(at)), text) for at, text in chunk.marks)
         if chunk.lost and not self._is_full:
             text = f"{chunk.lost:,} events came too fast, and are missing before this"
             yield _mark(pid, self._us(time.monotonic()), text) | {"cat": "notice"}
         for event in read_events(chunk.records):
             if event.kind is Kind.RECOVERY or not self._is_full:
-                yield from self._span(event, pid, chunk.pid, lead_s)
+                yield from self._span(event, pid, chunk.pid, to_own)
 
-    def _span(self, event: Event, pid: int, main_thread: int, lead_s: float) -> Iterator[Entry]:
-        began, ended = self._us(event.began - lead_s), self._us(event.ended - lead_s)
+    def _span(self, event: Event, pid: int, main_thread: int, to_own: ToOwn) -> Iterator[Entry]:
+        began, ended = self._us(to_own(event.began)), self._us(to_own(event.ended))
         entry = {"name": event.name, "cat": event.kind.name.lower(), "pid": pid, "ts": began}
         if event.kind is Kind.MESSAGE:  # They overlap, so each gets a line of its own.
             self._messages += 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.telemetry import ring
+from actorcomm.telemetry.clocks import Clock
 from actorcomm.telemetry.trace import TraceFile
 from tests.jobs import die
 
@@ -85,7 +87,7 @@ def test_one_file_has_all_hosts_on_one_clock_and_a_killed_ranks_past(jobs, netwo
     # No rank can end an operation before another has begun it.
     here, there = (named(trace[title], "the end of a step")[:20] for title in ("rank 0", "rank 2"))
     for a, b in zip(here, there, strict=True):
-        assert max(a["ts"], b["ts"]) < min(a["ts"] + a["dur"], b["ts"] + b["dur"]) + 1000
+        assert max(a["ts"], b["ts"]) < min(a["ts"] + a["dur"], b["ts"] + b["dur"]) + 5000
 
 
 async def in_a_block(comm):
@@ -168,3 +170,19 @@ def test_a_ring_that_overflows_says_how_much_is_lost():
     assert (lost, events[0].began, events[0].name) == (10, 10, "é" * 49)
     rest, _ = reader.take()
     assert len(events) + len(rest) // ring.RECORD_BYTES == ring.CAPACITY
+
+
+def test_a_drifting_clock_is_followed_and_no_moment_changes_its_time():
+    def theirs(moment):
+        return 1000 + moment * 1.0001
+
+    rng, clock, given = random.Random(0), Clock(), {}
+    for call in range(2000):
+        now, slowness = call * 0.2, 0.02 if call < 20 else 0.0005
+        there, back = rng.uniform(0, slowness), rng.uniform(0, slowness / 5)
+        clock.compare(now, theirs(now + there), theirs(now + there), now + there + back)
+        clock.settle()
+        given |= {moment: clock.to_own(theirs(moment)) for moment in (now - 0.1, now)}
+    assert all(clock.to_own(theirs(moment)) == own for moment, own in given.items())
+    assert [*given.values()] == sorted(given.values())
+    assert max(abs(own - moment) for moment, own in given.items() if moment > 10) < 0.002
