@@ -10,7 +10,7 @@ from actorcomm.protocol.messages import Reading
 from actorcomm.telemetry.figures import RankStats
 
 WINDOW = 20  # readings, a second apart; with a trainer, also a step apart
-STALE_S = 3.0
+STALE_S = 3.0  # without a reading, after which a rank counts as busy
 
 
 class Readings:

@@ -10,13 +10,12 @@ from typing import Any, Literal
 
 from actorcomm.cluster.dumps import fetch_dump
 from actorcomm.errors import InvalidArgument
-from actorcomm.node.readings import Readings
+from actorcomm.node.readings import STALE_S, Readings
 from actorcomm.protocol import events, messages, orders
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.messages import Member
 
 POLL_S = 0.02
-BUSY_S = 3.0  # without a reading, of which a rank sends one a second
 
 State = Literal["starting", "running", "busy", "left", "ended", "failed"]
 
@@ -44,7 +43,7 @@ class Entry:
         if self.code is not None:
             return "ended" if self.code == 0 else "failed"
         if self.is_connected:
-            return "busy" if self.is_behind or (self.heard_s or 0) > BUSY_S else "running"
+            return "busy" if self.is_behind or (self.heard_s or 0) > STALE_S else "running"
         return "left" if self.has_left else "starting"
 
     @property
