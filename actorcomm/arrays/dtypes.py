@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from actorcomm.arrays._native import KERNELS
+from actorcomm.arrays.loops import KERNELS
 from actorcomm.errors import InvalidArgument, require_choice
 
 Array = npt.NDArray[Any]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from actorcomm.arrays import _native, sides
+from actorcomm.arrays import loops, sides
 from actorcomm.arrays.dtypes import (
     NAMES,
     OPS,
@@ -52,7 +52,7 @@ def combine(target: Array, rows: Array, op: str) -> None:
         arguments = (target, rows, np.int32(count), length, np.int32(OPS.index(op)))
         _COMBINE.launch(name_of(dtype), length, *arguments)
     else:
-        _native.combine(kernel, sides.flat_bytes(target), sides.flat_bytes(rows), count)
+        loops.combine(kernel, sides.flat_bytes(target), sides.flat_bytes(rows), count)
 
 
 def divide(array: Array, count: int) -> None:
@@ -72,7 +72,7 @@ def add_at(total: Array, indices: Array, values: Array) -> None:
     """`total[indices] += values` for flat floats, and distinct uint32 or uint64 indices."""
     if not sides.on_gpu(total):
         if indices.itemsize == 4:
-            _native.add_at(total, indices, values)
+            loops.add_at(total, indices, values)
         else:
             total[indices] += values
         return
@@ -92,7 +92,7 @@ def sum_runs(rows: Array, order: Array, starts: Array) -> Array:
     if sides.on_gpu(rows):
         _SUM_RUNS.launch(rows.dtype.name, sums.size, sums, rows, order, starts, runs, width)
     else:
-        _native.sum_runs(sums, rows, order, starts, width)
+        loops.sum_runs(sums, rows, order, starts, width)
     return sums
 
 
@@ -105,7 +105,7 @@ def sum_of_squares(arrays: Collection[Array]) -> float:
     longest = max((array.size for array in dense), default=0)
     rows = min(longest // _LANES_IN_ROW + 1, _LANE_ROWS)
     if not dense or not sides.on_gpu(dense[0]):
-        return _native.sum_of_squares(dense, rows, _LANES_IN_ROW)
+        return loops.sum_of_squares(dense, rows, _LANES_IN_ROW)
     lanes = sides.zeros((rows * _LANES_IN_ROW,), _DOUBLE, True)
     for array in dense:
         threads = min(lanes.size, array.size)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import _native, sides
+from actorcomm.arrays import loops, sides
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array, DType
 
@@ -62,14 +62,14 @@ class Kernel:
 
 
 class TwinKernel(Kernel):
-    """A kernel that works element by element, and its twin of the same name in `_native`.
+    """A kernel that works element by element, and its twin of the same name in `loops`.
 
     Both take the same arguments, before which the CUDA one takes the length.
     """
 
     def __init__(self, name: str, variants: Mapping[str, Mapping[str, str]]) -> None:
         super().__init__(name, variants)
-        self._on_host = getattr(_native, name)
+        self._on_host = getattr(loops, name)
 
     def run(self, first: Array, *others: Array | float | None) -> None:
         """On the side of `first`, whose type is the variant. A float is rounded to float32 if that

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actorcomm.arrays._native import address
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.loops import address
 from actorcomm.comm import exchanges
 from actorcomm.comm.procedure import Party, Pending, Steps, Summand
 from actorcomm.schedules.pattern import Kind

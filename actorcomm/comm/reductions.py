@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from actorcomm.arrays import sides
-from actorcomm.arrays._native import address
 from actorcomm.arrays.dtypes import OPS, Array, DType, kernel_for, result_dtype
 from actorcomm.arrays.layout import as_array, check_out, kind_of
+from actorcomm.arrays.loops import address
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import exchanges
 from actorcomm.comm.channel import Channel

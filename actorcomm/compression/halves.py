@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from actorcomm.arrays import _native, sides
+from actorcomm.arrays import loops, sides
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.launch import REAL_VARIANTS, Kernel
 from actorcomm.compression.codec import Builtin
@@ -25,7 +25,7 @@ class _Half(Builtin, Encoder):
             size = values.size
             _NARROW.launch(values.dtype.name, size, halves, values, size, self._is_brain)
         else:
-            _native.narrow(halves, values, bool(self._is_brain))
+            loops.narrow(halves, values, bool(self._is_brain))
         return (halves,)
 
     def decode(self, encoded: Encoded, out: Array) -> None:
@@ -36,7 +36,7 @@ class _Half(Builtin, Encoder):
             size = total.size
             _WIDEN.launch(total.dtype.name, size, total, *encoded, size, self._is_brain, sign)
         else:
-            _native.widen(total, encoded[0], bool(self._is_brain), sign)
+            loops.widen(total, encoded[0], bool(self._is_brain), sign)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import _native, kernels, sides
+from actorcomm.arrays import kernels, loops, sides
 from actorcomm.arrays.dtypes import Array, is_narrow_float
 
 
 def energy(flat: Array) -> float:
-    return kernels.sum_of_squares([flat]) if sides.on_gpu(flat) else _native.energy(flat)
+    return kernels.sum_of_squares([flat]) if sides.on_gpu(flat) else loops.energy(flat)
 
 
 def is_finite(flat: Array, its_energy: float | None = None) -> bool:
@@ -32,7 +32,7 @@ def owe(out: Array, values: Array, scale: float, residual: Array | None) -> floa
         values = out
     rest = () if residual is None else (sides.convert(residual, gpu=sides.on_gpu(out)),)
     if not sides.on_gpu(out):
-        return _native.owe(out, values, scale, *rest)
+        return loops.owe(out, values, scale, *rest)
     if scale != 1:
         out *= scale
     if rest:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actorcomm.arrays import _native, sides
+from actorcomm.arrays import loops, sides
 from actorcomm.arrays.dtypes import Array, DType
 from actorcomm.arrays.launch import REAL_VARIANTS, Kernel
 from actorcomm.compression.codec import Builtin
@@ -73,7 +73,7 @@ class PowerSGD(Builtin):
 def orthonormal(flat: Array, count: int, dtype: DType) -> Array:
     """As rows, on the host."""
     vectors = sides.convert(flat, gpu=False).astype(np.float64).reshape(count, -1)
-    _native.orthonormalise(vectors, count)
+    loops.orthonormalise(vectors, count)
     return vectors.astype(dtype, copy=False)
 
 
@@ -84,7 +84,7 @@ def project(basis: Array, matrix: Array, *, on_rows: bool) -> Array:
         products: Array = basis @ other
     else:
         products = np.empty((len(basis), other.shape[1]), matrix.dtype)
-        _native.project(products, basis, matrix, len(basis), on_rows)
+        loops.project(products, basis, matrix, len(basis), on_rows)
     return products
 
 
@@ -93,6 +93,6 @@ def outer(out: Array, left: Array, right: Array, sign: int) -> float | None:
     (rank, rows), columns = left.shape, right.shape[1]
     left, right = sides.convert(left), sides.convert(right)
     if not sides.on_gpu(out):
-        return _native.outer(out, left, right, rank, sign)
+        return loops.outer(out, left, right, rank, sign)
     _OUTER.launch(out.dtype.name, out.size, out, left, right, rank, rows, columns, sign)
     return None

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from actorcomm.arrays import _native, sides
+from actorcomm.arrays import loops, sides
 from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.launch import REAL_VARIANTS, Kernel
 from actorcomm.compression.codec import Builtin, require_flag
@@ -47,7 +47,7 @@ class _Levels(Builtin, Encoder):
             _QUANTIZE.launch(values.dtype.name, groups, codes, scales, values, size, *settings)
         else:
             scales = np.empty(-(-size // block), values.dtype)
-            _native.quantize(codes, scales, values, *settings)
+            loops.quantize(codes, scales, values, *settings)
         return codes, scales
 
     def decode(self, encoded: Encoded, out: Array) -> None:
@@ -59,7 +59,7 @@ class _Levels(Builtin, Encoder):
         if sides.on_gpu(total):
             _DEQUANTIZE.launch(total.dtype.name, size, total, codes, scales, size, *settings)
         else:
-            _native.dequantize(total, codes, scales, *settings)
+            loops.dequantize(total, codes, scales, *settings)
 
     @property
     def _keeps_residual(self) -> bool:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from actorcomm.arrays import _native, kernels, sides
+from actorcomm.arrays import kernels, loops, sides
 from actorcomm.arrays.dtypes import Array, DType
 from actorcomm.compression.codec import Builtin, Sparsifier
 from actorcomm.compression.encoder import Encoder
@@ -94,7 +94,7 @@ def _largest(values: Array, count: int) -> Array:
 
 def _between(values: Array, low: int, high: int, most: int) -> Array:
     places = np.empty(most, np.int64)  # Only the pages that get filled cost anything.
-    return places[: _native.between(places, values, low, high)]
+    return places[: loops.between(places, values, low, high)]
 
 
 def _candidates(values: Array, count: int) -> Array | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from actorcomm.arrays._native import MAX_MEMBERS
+from actorcomm.arrays.loops import MAX_MEMBERS
 from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.errors import InvalidArgument, require_choice, require_count, require_number
 from actorcomm.node.log_lines import LogFormat

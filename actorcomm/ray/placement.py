@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from actorcomm.arrays._native import MAX_MEMBERS
+from actorcomm.arrays.loops import MAX_MEMBERS
 
 Resources = Mapping[str, float]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays._native import DONE, FLAG_BYTES, PAUSED, STALLED, Lane
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.loops import DONE, FLAG_BYTES, PAUSED, STALLED, Lane
 from actorcomm.schedules.program import HEADER, Code
 from actorcomm.testing.fabric import Stream
 from actorcomm.testing.process import Latch, Process

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from actorcomm.arrays import _native
+from actorcomm.arrays import loops
 from actorcomm.arrays.dtypes import Array
 from actorcomm.optim.learner import Learner
 from actorcomm.optim.rules import Rule
@@ -76,7 +76,7 @@ class Replica(ABC):
 
     def environment(self) -> dict[str, object]:
         """What the bits of a gradient depend on."""
-        return {"numpy": np.__version__, "instruction set": _native.INSTRUCTION_SET}
+        return {"numpy": np.__version__, "instruction set": loops.INSTRUCTION_SET}
 
     def learning_rate(self) -> float | None:
         """For the next update. Of a torch optimizer, the first group's."""

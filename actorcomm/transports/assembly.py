@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from actorcomm.arrays._native import FLAG_BYTES, Lane, Link
+from actorcomm.arrays.loops import FLAG_BYTES, Lane, Link
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.errors import InvalidArgument
 from actorcomm.schedules.planner import Planner

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actorcomm.arrays._native import copy_dense
 from actorcomm.arrays.dtypes import BYTE, Array, by_name, kernel_for
+from actorcomm.arrays.loops import copy_dense
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.schedules import meetings
 from actorcomm.schedules.algorithms import Choice, reduces_once, schedule

@@ -6,7 +6,7 @@ import select
 import weakref
 from collections.abc import Callable, Sequence, Set
 
-from actorcomm.arrays._native import PIPES_BYTES, Lane, Link
+from actorcomm.arrays.loops import PIPES_BYTES, Lane, Link
 from actorcomm.transports.broker_client import BrokerClient
 from actorcomm.transports.memory import MemoryFile
 

@@ -4,8 +4,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from actorcomm.arrays._native import DONE, PAUSED
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.loops import DONE, PAUSED
 from actorcomm.protocol.messages import Progress
 from actorcomm.schedules.pattern import Pattern
 from actorcomm.transports.base import Exchange, Move, Outcome
@@ -18,7 +18,7 @@ WORKER_PATIENCE_NS = 10_000_000_000
 
 
 class Runner(Protocol):
-    """What runs programs. `arrays._native.Lane` documents it."""
+    """What runs programs. `arrays.loops.Lane` documents it."""
 
     @property
     def finished(self) -> int: ...

@@ -4,7 +4,7 @@ import mmap
 import struct
 import weakref
 
-from actorcomm.arrays._native import FLAG_BYTES, Lane
+from actorcomm.arrays.loops import FLAG_BYTES, Lane
 from actorcomm.schedules.shared_memory import LOCATION_BYTES, Seat
 from actorcomm.transports.base import Headers, read_headers
 from actorcomm.transports.broker_client import BrokerClient

@@ -5,7 +5,7 @@ import select
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from actorcomm.arrays._native import Link
+from actorcomm.arrays.loops import Link
 
 MAX_TURNS = 16  # of reading and writing, before the loop gets one
 

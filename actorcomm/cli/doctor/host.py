@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import actorcomm as ac
-from actorcomm.arrays import _native
+from actorcomm.arrays import loops
 from actorcomm.cli.doctor import trial
 from actorcomm.cli.doctor.findings import Finding
 from actorcomm.cli.doctor.isolation import isolate
@@ -33,7 +33,7 @@ def examine() -> Iterator[Finding]:
 
 def check_kernels() -> Iterator[Finding]:
     trial.check_kernels(np.asarray, np.asarray)
-    instructions = _native.INSTRUCTION_SET
+    instructions = loops.INSTRUCTION_SET
     text = f"they agree with numpy, and use {instructions} instructions"
     yield Finding("ok", "C kernels", text, facts={"instruction_set": instructions})
 

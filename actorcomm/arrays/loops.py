@@ -1,0 +1,3 @@
+"""The inner loops: the lane, links and kernels. _native.pyi documents them."""
+
+from actorcomm.arrays._native import *  # noqa: F403
