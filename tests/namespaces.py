@@ -7,6 +7,7 @@ lasts as long as a process that waits on our pipe, so even a killed test leaves 
 import contextlib
 import functools
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -118,6 +119,14 @@ class Host(Namespace):
         table = Path(f"/proc/{self.pid}/net/dev").read_text()
         counters = table.partition(f"{LINK}:")[2].split()
         return Traffic(sent=int(counters[8]), received=int(counters[0]))
+
+    def resent(self, to):
+        """The bytes that TCP has sent to that host again, on connections that are still open.
+
+        No packet is lost here, but a busy machine reorders and delays them, which looks the same.
+        """
+        table = self._run(["ss", "-Hnti", "dst", to.address])
+        return sum(map(int, re.findall(r"bytes_retrans:(\d+)", table)))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import pytest
 
 import actorcomm as ac
 from tests.jobs import await_mark, die, mark
+from tests.namespaces import Traffic
 
 ODD = 'a "b"\n[red]<b>\x1b[2J'
 
@@ -97,6 +98,16 @@ def between_marks(comm):
     return stats
 
 
+def first_crossings(host, hosts):
+    """The interface's counts, less the kernel's repeats, which no program sees."""
+    sent, received = host.traffic()
+    others = [other for other in hosts if other is not host]
+    return Traffic(
+        sent - sum(host.resent(other) for other in others),
+        received - sum(other.resent(host) for other in others),
+    )
+
+
 def test_bytes_agree_with_the_network_interface(jobs, network):
     hosts = network(3)
     job = jobs.start(between_marks, [1, 1, 1], hosts=hosts)
@@ -104,7 +115,7 @@ def test_bytes_agree_with_the_network_interface(jobs, network):
     for name, answer in ("ready", "go"), ("done", "end"):
         for rank in range(3):
             await_mark(job.folder / f"{name}-{rank}")
-        readings.append([host.traffic() for host in hosts])
+        readings.append([first_crossings(host, hosts) for host in hosts])
         (job.folder / answer).touch()
     for (rank, stats), before, after in zip(job.results().items(), *readings, strict=True):
         links = stats.ranks[rank].links.values()
