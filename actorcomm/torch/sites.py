@@ -19,8 +19,9 @@ from actorcomm.training.sites.round import BaseRound
 
 
 class Round(BaseRound[Any]):
-    """Its batches are collated, and on the model's device. From each one until its `backward`,
-    the global random generators have its seed."""
+    """One round. Looping over it yields this site's batches, and averages the models at the end.
+    Its batches are collated, and on the model's device. From each one until its `backward`, the
+    global random generators have its seed."""
 
     _call = "round.backward()"
 

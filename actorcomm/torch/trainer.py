@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -14,7 +14,7 @@ from actorcomm.torch.data import Loading
 from actorcomm.torch.replica import ModuleReplica
 from actorcomm.torch.timing import check_timing
 from actorcomm.training.engine import Engine, check_comm
-from actorcomm.training.options import Options
+from actorcomm.training.options import Options, TrainerOptions
 from actorcomm.training.script import Script
 from actorcomm.training.sources import Sampling, Source
 from actorcomm.training.step import BaseStep
@@ -23,8 +23,10 @@ STREAM_WINDOW = 16  # batches for each rank, which an evaluation of an iterable 
 
 
 class Step(BaseStep[Any]):
-    """Its micro-batches are collated, and on the model's device. From each one until its
-    `backward`, the global random generators have its seed, and `precision` has autocast on."""
+    """One training step. Looping over it yields this rank's micro-batches, and more if a peer dies,
+    and commits at the end. Its micro-batches are collated, and on the model's device. From each one
+    until its `backward`, the global random generators have its seed, and `precision` has autocast
+    on."""
 
     _call = "step.backward()"
 
@@ -117,10 +119,10 @@ class Trainer(Engine):
         mesh: Any = None,
         init: Any = None,
         time_layers: bool = False,
-        **options: Any,
+        **options: Unpack[TrainerOptions],
     ) -> None:
         check_comm(comm)
-        checked = Options.of(options | {"global_batch": global_batch})
+        checked = Options.of({**options, "global_batch": global_batch})
         count = None if threads is None else require_count("threads", threads, 1)
         check_timing(model, time_layers)
         first_values = sharding.give_values(comm, model, init, checked)

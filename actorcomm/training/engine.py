@@ -88,6 +88,7 @@ class Engine:
 
     @property
     def optimizer(self) -> Any:
+        """The one that was passed in. Change its settings between steps, alike on all ranks."""
         return self._replica.optimizer
 
     def model_state(self) -> dict[str, Any]:

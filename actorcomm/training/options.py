@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from actorcomm.compression.codec import Codec, require_flag, require_share
 from actorcomm.compression.parse import as_codec
@@ -26,9 +26,41 @@ _SHARED = (
 )
 
 
+class CommonOptions(TypedDict, total=False):
+    """What a user may pass to any trainer, local and federated ones too."""
+
+    shuffle: bool
+    seed: int
+    codec: Codec | str | None
+    clip_norm: float | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    checkpoint_every: int | None
+    checkpoint_seconds: float | None
+    checkpoint_keep: int | None
+    log: Logger | Sequence[Logger] | None
+    log_every: int
+
+
+class TrainerOptions(CommonOptions, total=False):
+    """What a user may pass to `Trainer` and `ArrayTrainer`."""
+
+    micro_batch: int | None
+    precision: str | None
+    loss_scale: LossScale | None
+    reproducible: bool
+    balance: bool
+    tune: Tuning | bool | None
+    bucket_bytes: int
+    zero_stage: int
+    replicas: int
+    offload: str | os.PathLike[str] | None
+    pool_bytes: int | None
+    release_above: float | None
+
+
 @dataclass(kw_only=True)
 class Options:
-    """docs/training.md explains them."""
+    """The same with their defaults, once checked. docs/training.md explains them."""
 
     global_batch: int
     micro_batch: int | None = None

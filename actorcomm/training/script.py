@@ -22,7 +22,8 @@ def outcome(operation: Operation[T]) -> Waits[T]:
 
 
 class Script(Generic[Item]):
-    """After a `break`, a cancellation or Ctrl-C, iterating again goes on where it stopped.
+    """Steps, rounds or batches, for `for` or `async for`. After a `break`, a cancellation or
+    Ctrl-C, iterating again goes on where it stopped.
 
     `check` runs before each resumption. It is outside the script, which an exception would end.
     """

@@ -36,11 +36,12 @@ class BaseStep(Script[Item]):
 
     @property
     def contributors(self) -> tuple[int, ...]:
+        """The ranks whose samples are in this step, once it has committed."""
         return tuple(self.shares)
 
     @property
     def seed(self) -> int:
-        """The current micro-batch's, which is the same whoever computes it."""
+        """The current micro-batch's random seed, which is the same whoever computes it."""
         return self._share.seed
 
     @contextlib.contextmanager

@@ -14,14 +14,14 @@ _PREFIX = "events.out.tfevents."
 
 
 class TensorBoard:
-    """For a trainer's `log=`. All ranks name the same `folder`, and only the leader touches it.
+    """A logger for a trainer's `log=`. All ranks name one folder, and only the leader touches it.
 
     TensorBoard reads a run's files in the order of their names and never goes back to one, so each
     leader starts a file that sorts last. Each call has reached the system when it returns.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = as_folder("TensorBoard's folder", folder)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = as_folder("TensorBoard's folder", path)
         try:
             # Its EventFileWriter would name the file by this host's clock, and write in a thread.
             from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -37,7 +37,7 @@ class TensorBoard:
         self._hides_from: int | None = None  # for the next file
 
     def __repr__(self) -> str:
-        return f"TensorBoard({str(self.folder)!r})"
+        return f"TensorBoard({str(self._folder)!r})"
 
     def __call__(self, step: int, scalars: Mapping[str, float]) -> None:
         values = [{"tag": name, "simple_value": each} for name, each in scalars.items()]
@@ -53,10 +53,10 @@ class TensorBoard:
         self._hides_from = step if earlier is None else min(step, earlier)
 
     def _begin_file(self) -> Path:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        found = (re.match(rf"{re.escape(_PREFIX)}(\d+)", name) for name in os.listdir(self.folder))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        found = (re.match(rf"{re.escape(_PREFIX)}(\d+)", name) for name in os.listdir(self._folder))
         number = max([int(time.time()), *(int(each[1]) + 1 for each in found if each)])
-        file = self.folder / f"{_PREFIX}{number:010d}.actorcomm"
+        file = self._folder / f"{_PREFIX}{number:010d}.actorcomm"
         events = [self._event(wall_time=time.time(), file_version="brain.Event:2")]
         if (step := self._hides_from) is not None:
             # The reader ignores a run's first start, and the earlier files may have none.

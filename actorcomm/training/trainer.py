@@ -1,7 +1,7 @@
 """Data-parallel training of a dict of arrays."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from actorcomm.arrays import foreign, sides
 from actorcomm.arrays.dtypes import Array
@@ -12,7 +12,7 @@ from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.engine import Engine, check_comm
 from actorcomm.training.gradients import hold
-from actorcomm.training.options import Options
+from actorcomm.training.options import Options, TrainerOptions
 from actorcomm.training.params import ArrayReplica, check_gradients
 from actorcomm.training.script import Script
 from actorcomm.training.sharded.zero import Zero
@@ -21,7 +21,8 @@ from actorcomm.training.step import BaseStep
 
 
 class Step(BaseStep[Array]):
-    """Its micro-batches are arrays of sample indices."""
+    """One training step. Looping over it yields this rank's micro-batches, and more if a peer dies,
+    and commits at the end. Its micro-batches are arrays of sample indices."""
 
     _call = "step.add()"
 
@@ -65,10 +66,10 @@ class ArrayTrainer(Engine):
         global_batch: int,
         scheduler: Schedule | None = None,
         extra: dict[Any, Any] | None = None,
-        **options: Any,
+        **options: Unpack[TrainerOptions],
     ) -> None:
         check_comm(comm)
-        checked = Options.of(options | {"global_batch": global_batch})
+        checked = Options.of({**options, "global_batch": global_batch})
         if checked.zero_stage == 3:
             raise InvalidArgument(
                 "an ArrayTrainer's parameters are your own arrays, which it cannot shard; "

@@ -16,7 +16,8 @@ from actorcomm.training.trainer import as_number
 
 
 class Round(BaseRound[Array]):
-    """Its batches are arrays of indices into this site's own samples."""
+    """One round. Looping over it yields this site's batches, and averages the models at the end.
+    Its batches are arrays of indices into this site's own samples."""
 
     _call = "round.add()"
 

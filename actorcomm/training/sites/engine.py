@@ -23,7 +23,7 @@ from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training.engine import Engine, check_comm
 from actorcomm.training.gradients import GradientSum
-from actorcomm.training.options import Options
+from actorcomm.training.options import CommonOptions, Options
 from actorcomm.training.replay import End
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script, Waits, outcome
@@ -37,10 +37,7 @@ from actorcomm.training.sources import Cursor, Sampling, Source
 
 log = logging.getLogger("actorcomm")
 
-OPTIONS = (
-    *("shuffle", "seed", "codec", "clip_norm", "log", "log_every"),
-    *("checkpoint_dir", "checkpoint_every", "checkpoint_seconds", "checkpoint_keep"),
-)
+OPTIONS = tuple(CommonOptions.__annotations__)
 MAX_MISSED_ROUNDS = 1000  # in a row. After that, the others wait for the site.
 
 _CATCHING_UP = (

@@ -1,11 +1,16 @@
 """The two methods, whatever the kind of model."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
+from actorcomm.training.options import CommonOptions
 from actorcomm.training.sites.engine import Sites
 from actorcomm.training.sites.plans import LocalEpochs, LocalSteps
+
+
+class SiteOptions(CommonOptions, total=False):
+    time_layers: bool  # of a torch module only
 
 
 class BaseLocalSGD(Sites):
@@ -20,7 +25,7 @@ class BaseLocalSGD(Sites):
         outer_optimizer: Rule | None = None,
         scheduler: Any = None,
         extra: dict[Any, Any] | None = None,
-        **options: Any,
+        **options: Unpack[SiteOptions],
     ) -> None:
         """In each round every site takes `local_steps` steps, and then the models are averaged.
 
@@ -48,7 +53,7 @@ class BaseFederatedAveraging(Sites):
         deadline: float | None = None,
         outer_optimizer: Rule | None = None,
         extra: dict[Any, Any] | None = None,
-        **options: Any,
+        **options: Unpack[SiteOptions],
     ) -> None:
         """In each round a seeded `fraction` of the sites train for `local_epochs`, and the models
         of those that reply within `deadline` seconds are averaged by their numbers of samples.

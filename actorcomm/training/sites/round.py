@@ -43,11 +43,12 @@ class BaseRound(Script[Item]):
 
     @property
     def contributors(self) -> tuple[int, ...]:
+        """The sites whose models are in the average, once the round has committed."""
         return tuple(self.weights)
 
     @property
     def seed(self) -> int:
-        """The current batch's, which differs from site to site."""
+        """The current batch's random seed, which differs from site to site."""
         return self._work.seed
 
     def _show(self, outcome: Outcome) -> None:
