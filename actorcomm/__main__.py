@@ -1,15 +1,36 @@
 """The `actorcomm` command."""
 
 import gc
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from actorcomm.errors import ActorcommError
 
 
 def main() -> None:
     gc.disable()  # Imports make no garbage, and looking for it would delay every job.
-    from actorcomm import cli
-
+    command = _load(sys.argv[1:])
     gc.freeze()
     gc.enable()
-    cli.main()
+    try:
+        sys.exit(command())
+    except ActorcommError as error:
+        print(f"actorcomm: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _load(words: list[str]) -> Callable[[], int]:
+    """A job waits for neither typer nor the other commands, which take as long as all the rest."""
+    if words[:1] == ["run"]:
+        from actorcomm.cli.run import run
+
+        return partial(run, words[1:])
+    from actorcomm.cli.commands import app
+
+    return partial(app, prog_name="actorcomm")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import pytest
 from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli import app
 from actorcomm.cli.bench import turns
 from actorcomm.cli.bench.collective_rank import measure
 from actorcomm.cli.bench.collectives import COLLECTIVES, Seat
@@ -17,6 +16,7 @@ from actorcomm.cli.bench.lineup import choose_peers
 from actorcomm.cli.bench.placement import Placement
 from actorcomm.cli.bench.sizes import parse_size
 from actorcomm.cli.bench.work import Work
+from actorcomm.cli.commands import app
 from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 

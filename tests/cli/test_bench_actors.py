@@ -6,10 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli import app
 from actorcomm.cli.bench import turns
 from actorcomm.cli.bench.actors import bare, measure
 from actorcomm.cli.bench.actors.work import Driver
+from actorcomm.cli.commands import app
 from tests.cli.plotted import texts_in
 from tests.jobs import ROOT
 

@@ -6,10 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli import app, bench
+from actorcomm.cli import bench
 from actorcomm.cli.bench import plots
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.recovery.panels import panel_of
+from actorcomm.cli.commands import app
 from tests.cli.plotted import texts_in
 
 

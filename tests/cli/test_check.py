@@ -8,7 +8,7 @@ import sys
 
 from typer.testing import CliRunner
 
-from actorcomm.cli import app
+from actorcomm.cli.commands import app
 from actorcomm.config import json_schema
 from tests.config.samples import ACTOR, RANKS, project
 from tests.jobs import ROOT

@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from actorcomm import ActorcommError
-from actorcomm.cli import app
+from actorcomm.cli.commands import app
 from actorcomm.cli.doctor import gpu, host, isolation, link
 from actorcomm.cli.doctor.driver import check_driver
 from actorcomm.cluster.secret import secret_path

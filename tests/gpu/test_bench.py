@@ -8,12 +8,12 @@ import pytest
 from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli import app
 from actorcomm.cli.bench import report
 from actorcomm.cli.bench.collectives import COLLECTIVES, Seat
 from actorcomm.cli.bench.figures import Row
 from actorcomm.cli.bench.libraries.ours import nccl_loop
 from actorcomm.cli.bench.work import Work
+from actorcomm.cli.commands import app
 from actorcomm.cli.doctor import gpu
 from actorcomm.cli.doctor.findings import fact
 from actorcomm.cli.gpus import describe_sharing, take_gpu

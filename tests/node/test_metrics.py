@@ -202,7 +202,8 @@ def test_connections_have_limits(monkeypatch):
 def test_a_missing_library_starts_nothing_and_matters_only_if_asked_for(jobs, tmp_path):
     (script := tmp_path / "script.py").write_text("open('started', 'w')")
     bare = (
-        "import sys; sys.modules['prometheus_client'] = None; import actorcomm.cli as c; c.main()"
+        "import sys; sys.modules['prometheus_client'] = None; "
+        "from actorcomm.__main__ import main; main()"
     )
     program = [sys.executable, "-c", bare]
     job = jobs._new_job()
