@@ -18,15 +18,20 @@ from actorcomm.actors.ties import Monitor
 from actorcomm.errors import InvalidArgument, Refuse, require_number
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from actorcomm.actors.slot import Status
     from actorcomm.actors.supervisor import Supervisor
 
-Message = TypeVar("Message")
+    # With a default, a plain `Actor` passes a strict check. Only the checkers need this module.
+    Message = typing_extensions.TypeVar("Message", default=Any)
+else:
+    Message = TypeVar("Message")
 Other = TypeVar("Other")
 
 
 class Actor(Generic[Message]):
-    """Handles one message at a time, in the order of arrival.
+    """The base of your own actors. Each handles one message at a time, in the order of arrival.
 
     A restart builds a new instance from the same arguments, with an empty mailbox. Its methods
     work from `on_start` on, and only on its own loop. Its private names begin with `_ac_`, so
@@ -59,9 +64,11 @@ class Actor(Generic[Message]):
         self._ac_running().stop_after_message(reason)
 
     def myself(self) -> Ref[Message]:
+        """A reference to this actor."""
         return ref_to(self._ac_running())
 
     def supervisor(self) -> Supervisor:
+        """This actor's own supervisor."""
         if (supervisor := self._ac_running().supervisor) is None:
             raise InvalidArgument("the top supervisor has none above it")
         return supervisor
@@ -105,6 +112,7 @@ class Actor(Generic[Message]):
         ties.link(cell := self._ac_running(), ref_to(cell), _require_ref(ref))
 
     def unlink(self, ref: Ref[Any]) -> None:
+        """Undo a `link`, if there is one."""
         ties.unlink(self._ac_running(), _require_ref(ref))
 
     def monitor(self, ref: Ref[Any]) -> Monitor:
@@ -118,11 +126,11 @@ class Actor(Generic[Message]):
         return monitor
 
     def send_after(self, seconds: float, message: Message) -> Timer:
-        """To this actor. The timer ends with it."""
+        """Send this actor a message later. The timer ends with the actor."""
         return Timer(self._ac_running(), message, require_number("seconds", seconds, 0), False)
 
     def send_every(self, seconds: float, message: Message) -> Timer:
-        """The same again and again. A tick is skipped while the last one is still queued."""
+        """Send it again and again. A tick is skipped while the last one is still queued."""
         interval = require_number("seconds", seconds, 0, above=True)
         return Timer(self._ac_running(), message, interval, True)
 

@@ -15,32 +15,40 @@ from actorcomm.errors import Refuse
 LONGEST_DELAY_S = 1e9
 
 
-class Timer(Signal):
-    """After `cancel()` it sends nothing more, but a message that is queued is still handled."""
+class _Tick(Signal):
+    __slots__ = ("is_queued",)
 
-    __slots__ = ("_cell", "_due", "_handle", "_interval", "_is_queued", "_message")
+    def __init__(self) -> None:
+        self.is_queued = False
+
+    def close(self) -> None:
+        self.is_queued = False
+
+
+class Timer:
+    """What `send_after` and `send_every` return. It ends with its actor."""
+
+    __slots__ = ("_cell", "_due", "_handle", "_interval", "_message", "_tick")
 
     def __init__(self, cell: Cell, message: Any, seconds: float, repeats: bool) -> None:
         seconds = min(seconds, LONGEST_DELAY_S)
         self._cell, self._message, self._interval = cell, message, seconds if repeats else None
-        self._due, self._is_queued = cell.loop.time() + seconds, False
+        self._due, self._tick = cell.loop.time() + seconds, _Tick()
         self._handle: asyncio.TimerHandle = cell.loop.call_later(seconds, self._fire)
         cell.own(self)
 
     def cancel(self) -> None:
+        """Send nothing more. A message that is queued already is still handled."""
         self._handle.cancel()
         self._cell.belongings.pop(self, None)
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         self._handle.cancel()
 
-    def close(self) -> None:
-        self._is_queued = False
-
     def _fire(self) -> None:
-        if not self._is_queued:  # Ticks do not pile up behind a slow handler.
-            self._is_queued = True
-            self._cell.mailbox.put(self._message, self)
+        if not self._tick.is_queued:  # Ticks do not pile up behind a slow handler.
+            self._tick.is_queued = True
+            self._cell.mailbox.put(self._message, self._tick)
         if (interval := self._interval) is None:
             self.cancel()
             return
@@ -65,12 +73,14 @@ class Reply:
                 answer.add_done_callback(lambda done: cell.belongings.pop(done, None))
 
     def send(self, result: Any) -> None:
+        """Have the call return `result`."""
         on_loop(self._cell.loop, self._settle, result, None)
 
     def refuse(self, reason: object) -> None:
+        """Have the call raise `Refuse(reason)`."""
         on_loop(self._cell.loop, self._settle, None, Refuse(reason))
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         if self._answer is not None:
             self._cell.fail(self._answer, delivered=True)
 

@@ -35,7 +35,7 @@ def is_undead() -> bool:
 class Belonging(Protocol):
     """A timer, a link, a monitor, an unanswered call or a spawned actor."""
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         """Its actor has ended."""
 
 
@@ -104,7 +104,7 @@ class Cell:
         if self.reason is None:
             self.belongings[belonging if key is None else key] = belonging
         else:
-            belonging.outlive(self.reason)
+            belonging._outlive(self.reason)
 
     def stop_after_message(self, reason: Reason) -> None:
         if self._stopping is None:
@@ -119,7 +119,7 @@ class Cell:
             undead.add(self.task)
             self._exit(reason)
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         self.kill("shutdown")
 
     def ask_to_stop(self) -> None:
@@ -292,7 +292,7 @@ class Cell:
                 self.supervisor._ac_bury(self.title, message, reason)
         belongings, self.belongings = self.belongings, {}
         for belonging in belongings.values():
-            belonging.outlive(reason)
+            belonging._outlive(reason)
 
     def fail(self, answer: Answer, delivered: bool) -> None:
         """A call to this actor, which has ended."""

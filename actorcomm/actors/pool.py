@@ -14,7 +14,7 @@ from actorcomm.errors import InvalidArgument, Refuse
 
 
 class Pool(Supervisor):
-    """It starts empty. `start_child(kwargs)`, or a call with that dict, adds a child.
+    """A supervisor that starts empty. `start_child(kwargs)`, or a call with them, adds a child.
 
     That is the `template` with those kwargs added, under its name and a number. One that ends for
     good is forgotten. When the pool stops, all stop together, by one deadline.
@@ -23,12 +23,12 @@ class Pool(Supervisor):
     def __init__(
         self,
         template: Child,
+        *,
         max_restarts: int = 1,
         period: float = 5.0,
-        *,
         auto_shutdown: policy.AutoShutdown = "never",
     ) -> None:
-        super().__init__([], "one_for_one", max_restarts, period, auto_shutdown=auto_shutdown)
+        super().__init__([], max_restarts=max_restarts, period=period, auto_shutdown=auto_shutdown)
         self._check(template)
         self._template, self._numbers = template, itertools.count(1)
 

@@ -16,9 +16,13 @@ from actorcomm.actors.inbox import on_loop, soon
 from actorcomm.errors import ActorDied, CallTimeout, require_number
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from actorcomm.actors.ties import End
 
-Message = TypeVar("Message", contravariant=True)
+    Message = typing_extensions.TypeVar("Message", contravariant=True, default=Any)
+else:
+    Message = TypeVar("Message", contravariant=True)
 
 GRACE_S = 0.25  # for another loop to report a timeout, which alone knows what was delivered
 

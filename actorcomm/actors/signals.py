@@ -32,12 +32,14 @@ class Down:
 
 @dataclass(frozen=True, slots=True)
 class NodeUp:
+    """A monitored node can be reached."""
+
     node: str
 
 
 @dataclass(frozen=True, slots=True)
 class NodeDown:
-    """Messages that were on their way to or from that node may have been lost."""
+    """A monitored node cannot be reached. Messages on their way may have been lost."""
 
     node: str
     reason: str

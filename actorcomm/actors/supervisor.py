@@ -62,10 +62,10 @@ class Supervisor(Actor[object]):
     def __init__(
         self,
         children: Iterable[Child],
+        *,
         strategy: policy.Strategy = "one_for_one",
         max_restarts: int = 1,
         period: float = 5.0,
-        *,
         auto_shutdown: policy.AutoShutdown = "never",
         dead_letters: str | None = None,
     ) -> None:

@@ -20,7 +20,7 @@ class End(Protocol):
 
 
 class Monitor:
-    """After `cancel()` it sends nothing more, but a message that is queued is still handled."""
+    """What `monitor` and `monitor_node` return. It ends with the actor that asked for it."""
 
     __slots__ = ("_cell", "_end")
 
@@ -28,10 +28,11 @@ class Monitor:
         self._cell, self._end = cell, end
 
     def cancel(self) -> None:
+        """Send nothing more. A message that is queued already is still handled."""
         self._cell.belongings.pop(self, None)
         self._end()
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         self._end()
 
 
@@ -50,7 +51,7 @@ class Tie:
     def fasten(self, cell: Cell | None) -> None:
         self._cell = cell
         if cell is None:
-            self.outlive("noproc")
+            self._outlive("noproc")
         elif isinstance(first := cell.belongings.get(self._linked), Tie):
             first._twins.append(self)
         else:
@@ -60,7 +61,7 @@ class Tie:
         for other in self._loosen():
             other.untied()
 
-    def outlive(self, reason: Reason) -> None:
+    def _outlive(self, reason: Reason) -> None:
         for other in self._loosen():
             # Nobody is told that a monitor's owner has ended.
             other.untied() if self.watched else other.exited(reason)

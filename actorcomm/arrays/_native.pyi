@@ -78,7 +78,7 @@ def sum_of_squares(arrays: tuple[object, ...], rows: int, columns: int, /) -> fl
     """Of dense float32 or float64, by way of `rows * columns` running totals in float64."""
 
 def sgd(gradient: object, weights: object, format: int, scale: float, /, *rule: object) -> None:
-    """The rest are the rule's `kernel_arguments`, which native/updates.h names."""
+    """The rest are the rule's `_kernel_arguments`, which native/updates.h names."""
 
 def adam(gradient: object, weights: object, format: int, scale: float, /, *rule: object) -> None:
     """Likewise."""

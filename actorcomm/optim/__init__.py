@@ -1,6 +1,7 @@
-"""Update rules for dicts of arrays, and the actor that applies them."""
+"""Optimizers for numpy and CuPy arrays, and for torch modules."""
 
 from actorcomm.optim.adam import Adam, AdamW, AveragedAdam
+from actorcomm.optim.rules import Rule
 from actorcomm.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "AveragedAdam"]
+__all__ = ["SGD", "Adam", "AdamW", "AveragedAdam", "Rule"]

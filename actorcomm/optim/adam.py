@@ -17,14 +17,14 @@ _ADAM = TwinKernel("adam", REAL_VARIANTS)
 
 @dataclass
 class Adam(Rule):
-    """Its decay is added to the gradient, and so goes through the moments."""
+    """As torch.optim.Adam. Its decay is added to the gradient, and so goes through the moments."""
 
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    kernel = _ADAM
+    _kernel = _ADAM
 
     def check(self) -> None:
         for name in ("lr", "eps", "weight_decay"):
@@ -55,7 +55,7 @@ class Adam(Rule):
             wide *= kept
             wide -= change
 
-    def kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
+    def _kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
         mean, square = moment(moments, "mean", gradient), moment(moments, "square", gradient)
         return (mean, square, *self._factors(count), *self._averaging(gradient, moments, count))
 
@@ -75,7 +75,7 @@ class Adam(Rule):
 
 @dataclass(kw_only=True)
 class AdamW(Adam):
-    """Its decay shrinks the weights by `lr * weight_decay`, apart from the moments."""
+    """As torch.optim.AdamW. Its decay shrinks the weights by `lr * weight_decay`."""
 
     weight_decay: float = 0.01
 
@@ -85,7 +85,7 @@ class AdamW(Adam):
 
 @dataclass(kw_only=True)
 class AveragedAdam(AdamW):
-    """AdamW, and in `moments["average"]` weights to evaluate with, which training never reads.
+    """AdamW, with an average of the weights to evaluate with: see `trainer.averaged()`.
 
     The average keeps `gamma` of itself at each update, a factor that rises from 0 over `warmup`
     updates. With `block`, it is instead the mean over the last whole block of so many updates.
@@ -95,7 +95,7 @@ class AveragedAdam(AdamW):
     warmup: int = 0
     block: int | None = None
 
-    kernel = _ADAM
+    _kernel = _ADAM
 
     @classmethod
     def distributed(cls, **overrides: Any) -> Self:
@@ -133,10 +133,10 @@ class AveragedAdam(AdamW):
         else:
             sides.copy(average, weights)
 
-    def apply(
+    def _apply(
         self, weights: Array, gradient: Array, scale: float, moments: Moments, count: int
     ) -> None:
-        super().apply(weights, gradient, scale, moments, count)
+        super()._apply(weights, gradient, scale, moments, count)
         if self.block is None:
             return
         # Until a block is whole, the mean so far is the best there is.

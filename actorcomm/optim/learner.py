@@ -67,7 +67,7 @@ class RuleLearner:
         for _, weights, gradient, moments in stretches:
             # Each has a count of its own, since a step may not use it.
             moments["step"] = count = moments.get("step", 0) + 1
-            self.rule.apply(weights, gradient, scale, moments, count)
+            self.rule._apply(weights, gradient, scale, moments, count)
 
     def advance(self) -> None:
         """After an update's last `apply`."""

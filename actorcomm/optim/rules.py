@@ -18,20 +18,21 @@ KernelArguments = tuple[Array | float | None, ...]
 
 @dataclass
 class Rule(ABC):
-    """Works element by element. Settings such as `lr` may be changed between steps.
+    """The base of your own optimizer, which must be a dataclass and work element by element.
+    Settings such as `lr` may be changed between steps.
 
     `update` is written with numpy's functions, which hand CuPy arrays on to CuPy, so a rule runs on
-    the GPU as it is. A `kernel` does the same in one pass, and gives numpy's bits on both sides:
+    the GPU as it is. A `_kernel` does the same in one pass, and gives numpy's bits on both sides:
     CuPy's own functions flush float32 subnormals to zero.
     """
 
-    kernel: ClassVar[TwinKernel | None] = None
+    _kernel: ClassVar[TwinKernel | None] = None
 
     lr: float = 1e-3
 
     @abstractmethod
     def check(self) -> None:
-        """Refuse settings that make no sense."""
+        """Raise if the settings make no sense."""
 
     @abstractmethod
     def update(self, weights: Array, gradient: Array, moments: Moments, count: int) -> None:
@@ -40,11 +41,11 @@ class Rule(ABC):
         That is dense float32 or float64, and at least as wide as the weights.
         """
 
-    def kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
+    def _kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
         """Those that follow the gradient, the weights, their format and the scale."""
         raise NotImplementedError
 
-    def apply(
+    def _apply(
         self, weights: Array, gradient: Array, scale: float, moments: Moments, count: int
     ) -> None:
         """`update` with `scale * gradient`, for weights of any layout and any type of float."""
@@ -52,13 +53,13 @@ class Rule(ABC):
         gradient = dense_reals(gradient)
         if gradient.itemsize < weights.itemsize:
             gradient = sides.convert(gradient, working_float(weights.dtype))
-        if self.kernel is None:
+        if self._kernel is None:
             gradient *= float(scale)
             self.update(weights, gradient, moments, count)
             return
         dense = dense_reals(weights) if weights.itemsize > 2 else sides.convert(weights)
-        own = self.kernel_arguments(gradient, moments, count)
-        self.kernel.run(gradient, dense, format_of(dense.dtype), float(scale), *own)
+        own = self._kernel_arguments(gradient, moments, count)
+        self._kernel.run(gradient, dense, format_of(dense.dtype), float(scale), *own)
         if dense is not weights:
             sides.copy(weights, dense)
 
@@ -66,8 +67,8 @@ class Rule(ABC):
         self.check()
 
     def __init_subclass__(cls) -> None:
-        if "update" in vars(cls) and "kernel" not in vars(cls):
-            cls.kernel = None  # The one that it inherits computes something else.
+        if "update" in vars(cls) and "_kernel" not in vars(cls):
+            cls._kernel = None  # The one that it inherits computes something else.
 
 
 def _require_pair(weights: Array, gradient: Array) -> None:

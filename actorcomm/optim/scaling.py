@@ -13,10 +13,10 @@ class Scale(NamedTuple):
     clean_steps: int = 0  # since it last changed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LossScale:
-    """The scale is multiplied by `growth` after `interval` steps without an overflow, and by
-    `backoff` at each overflow. It stays between 1 and 2^32."""
+    """For a trainer's `loss_scale=`. The scale is multiplied by `growth` after `interval` steps
+    without an overflow, and by `backoff` at each overflow. It stays between 1 and 2^32."""
 
     initial: float = 2.0**16
     growth: float = 2.0

@@ -12,12 +12,14 @@ _SGD = TwinKernel("sgd", REAL_VARIANTS)
 
 @dataclass
 class SGD(Rule):
+    """Gradient descent with momentum, as torch.optim.SGD."""
+
     _: KW_ONLY
     momentum: float = 0.0
     nesterov: bool = False
     weight_decay: float = 0.0
 
-    kernel = _SGD
+    _kernel = _SGD
 
     def check(self) -> None:
         for name in ("lr", "momentum", "weight_decay"):
@@ -41,7 +43,7 @@ class SGD(Rule):
             gradient *= lr
             wide -= gradient
 
-    def kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
+    def _kernel_arguments(self, gradient: Array, moments: Moments, count: int) -> KernelArguments:
         velocity = moment(moments, "velocity", gradient) if self.momentum else None
         return (velocity, *self._factors(), 1 if self.nesterov else 0)
 

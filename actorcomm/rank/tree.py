@@ -215,8 +215,8 @@ class RankTree:
         watched["on_tick"] = self.gauges.tick
         children.append(Child("heartbeat", Heartbeat, kwargs=watched))
         section = self._settings.section
-        limits = map(section.choose, ("strategy", "max_restarts", "period"))
-        return Supervisor([*children, *section.children], *limits)
+        limits = {key: section.choose(key) for key in ("strategy", "max_restarts", "period")}
+        return Supervisor([*children, *section.children], **limits)
 
     def _wake_communicator(self, queue: object) -> None:
         if self._communicator is not None:

@@ -54,7 +54,7 @@ def meeting_s(network: Network) -> float:
     for reach in flows.doublings(size):
         givers = [(member + reach) % size for member in range(size)]
         heard_at = [
-            max(heard_at[me], heard_at[giver] + network.link(nodes[me], nodes[giver]).latency_s)
+            max(heard_at[me], heard_at[giver] + network.link(nodes[me], nodes[giver]).latency)
             for me, giver in enumerate(givers)
         ]
     return max(heard_at)
@@ -125,9 +125,9 @@ def phase_cost(phase: Phase, network: Network) -> Cost:
         within = [("from member", sender), ("to member", receiver)]
         for place in within if a == b else [("from", a), ("to", b), ("link", a, b)]:
             loads[place] += share
-            rates[place] = max(rates.get(place, 0), link.bytes_per_s)
-    hop_s = math.fsum(link.latency_s for link in links) / len(links)
-    hop_s_per_byte = math.fsum(1 / link.bytes_per_s for link in links) / len(links)
+            rates[place] = max(rates.get(place, 0), link.bandwidth)
+    hop_s = math.fsum(link.latency for link in links) / len(links)
+    hop_s_per_byte = math.fsum(1 / link.bandwidth for link in links) / len(links)
     busiest = max(Counter(edge.sender for edge in phase.edges).values())
     return Cost(
         phase.hops * hop_s + max(0, busiest - phase.hops) * MESSAGE_S,

@@ -24,8 +24,10 @@ Sample = tuple[int, int, float, float]  # a pair, and a `Link` as it was once me
 
 
 class Link(NamedTuple):
-    latency_s: float
-    bytes_per_s: float
+    """A one-way `latency` in seconds, and the `bandwidth` each way in bytes a second."""
+
+    latency: float
+    bandwidth: float
 
 
 ASSUMED_WITHIN = Link(10e-6, 4e9)
@@ -117,7 +119,7 @@ class Network:
         """Cut that link and one other, and join the two arcs the other way round, if it pays."""
 
         def rate(a: int, b: int) -> float:
-            return self.link(a, b).bytes_per_s
+            return self.link(a, b).bandwidth
 
         slowest = min(range(len(ring)), key=lambda place: rate(ring[place - 1], ring[place]))
         path = ring[slowest:] + ring[:slowest]

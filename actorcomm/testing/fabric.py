@@ -64,7 +64,7 @@ class Fabric:
         if node not in self._uplink_rates:
             special = [v for (a, b), v in self._pairs.items() if a != b and node in (a, b)]
             usual = [self._network.between] * (len(special) < self._nodes[-1])
-            self._uplink_rates[node] = max(link.bytes_per_s for link in special + usual)
+            self._uplink_rates[node] = max(link.bandwidth for link in special + usual)
         return self._uplink_rates[node]
 
 

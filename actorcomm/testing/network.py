@@ -13,7 +13,7 @@ DEFAULT_BETWEEN = Link(100e-6, 1.25e9)
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    """Each `Link` is a one-way latency in seconds, and bytes per second in each direction.
+    """The links `within` each node of a simulation, and `between` any two.
 
     `pairs` overrides the link between two nodes, or with one node twice, within it. All ranks of
     a node share its uplink, which is as fast as its fastest link to another node.
@@ -34,10 +34,10 @@ class Network:
 
 def check_link(what: str, link: object) -> Link:
     if not isinstance(link, Link):
-        raise InvalidArgument(f"{what} must be a Link(latency_s, bytes_per_s); got {link!r}")
-    if require_number("latency_s", link.latency_s, 0) == math.inf:
-        raise InvalidArgument("latency_s must be finite; partitions are not simulated")
-    require_number("bytes_per_s", link.bytes_per_s, 0, above=True)
+        raise InvalidArgument(f"{what} must be a Link(latency, bandwidth); got {link!r}")
+    if require_number("latency", link.latency, 0) == math.inf:
+        raise InvalidArgument("latency must be finite; partitions are not simulated")
+    require_number("bandwidth", link.bandwidth, 0, above=True)
     return link
 
 

@@ -104,9 +104,9 @@ class Node:
 
     def _pass(self, process: Process, action: Action, up: bool) -> None:
         """Over a rank's control link, which keeps its order. Node 0 decides for all."""
-        latency_s = self._fabric.link(process.node, process.node).latency_s
+        latency_s = self._fabric.link(process.node, process.node).latency
         if process.node:
-            latency_s += self._fabric.link(0, process.node).latency_s
+            latency_s += self._fabric.link(0, process.node).latency
         due = self._scheduler.now + latency_s * self._rng.uniform(1, MAX_JITTER)
         due = self._last_due[process, up] = max(due, self._last_due[process, up])
         self._scheduler.at(due, action)

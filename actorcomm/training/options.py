@@ -15,7 +15,7 @@ from actorcomm.storage import as_folder
 from actorcomm.training.logbook import Logger, check_loggers
 from actorcomm.training.tuning import Tuning
 
-LOSS_SCALES = {"fp32": None, "fp16": LossScale(), "bf16": LossScale(256.0)}
+LOSS_SCALES = {"fp32": None, "fp16": LossScale(), "bf16": LossScale(initial=256.0)}
 REPRODUCIBLE_PIECES = 8  # of a step, if the user names no size
 
 # Ranks on which any of these differs get a Mismatch.

@@ -60,7 +60,7 @@ GROUPS = pytest.mark.parametrize(
 
 def trio(journal, strategy, max_restarts=1):
     children = [journal.child("a"), journal.child("b", backoff=1), journal.child("c")]
-    return ac.Supervisor(children, strategy, max_restarts)
+    return ac.Supervisor(children, strategy=strategy, max_restarts=max_restarts)
 
 
 @GROUPS

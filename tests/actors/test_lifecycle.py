@@ -35,7 +35,7 @@ async def test_a_crash_in_on_stop_does_not_hide_the_first(journal):
     [
         (lambda: ac.Supervisor([ac.Child("a", ac.Actor)] * 2), "two children are named 'a'"),
         (lambda: ac.Supervisor([ac.Actor]), "each child must be a Child"),
-        (lambda: ac.Supervisor([], "one_for_some"), "strategy must be one of one_for_one"),
+        (lambda: ac.Supervisor([], strategy="one_for_some"), "strategy must be one of one_for_one"),
         (lambda: ac.Supervisor([], max_restarts=-1), "max_restarts must be a whole number"),
         (lambda: ac.Supervisor([], max_restarts=1.5), "max_restarts must be a whole number"),
         (lambda: ac.Supervisor([], period=0), "period must be a number, above 0"),

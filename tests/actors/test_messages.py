@@ -136,7 +136,7 @@ async def test_call_until_answered_does_not_wait_for_an_actor_that_is_gone_for_g
         pool("p", [journal.child("x", restart="temporary")]),
         pool("q", journal.children("y"), "transient", max_restarts=0),
     ]
-    async with ac.Supervisor(children, "one_for_all") as top:
+    async with ac.Supervisor(children, strategy="one_for_all") as top:
         top[ended].cast(ending)
         await settle()
         assert (await death(call_until_answered(top[called], 1))).reason == "noproc"
@@ -145,7 +145,7 @@ async def test_call_until_answered_does_not_wait_for_an_actor_that_is_gone_for_g
 @pytest.mark.parametrize("slow", ["start x", "stop x shutdown"])
 async def test_call_until_answered_outlasts_a_slow_restart_of_the_supervisor(journal, slow):
     children = [journal.child("a"), pool("p", journal.children("xy"))]
-    async with ac.Supervisor(children, "one_for_all") as top:
+    async with ac.Supervisor(children, strategy="one_for_all") as top:
         gate = journal.hooks[slow] = Gate()
         top["a"].kill()
         await gate.reached.wait()

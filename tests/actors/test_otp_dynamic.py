@@ -44,13 +44,13 @@ async def test_otp_34_a_name_that_is_taken_is_refused(journal):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 async def test_otp_35_terminate_child_stops_one_child_or_cancels_its_retry(journal, strategy):
     children = [*journal.children("ab"), *temporaries(journal, "t")]
-    async with ac.Supervisor(children, strategy, max_restarts=0) as top:
+    async with ac.Supervisor(children, strategy=strategy, max_restarts=0) as top:
         for name in "aat":
             await top.terminate_child(name)
         await settle()
         assert journal[3:] == ["stop a shutdown", "stop t shutdown"]
         assert states(top) == {"a": "stopped", "b": "running"}
-    async with ac.Supervisor([fragile()], strategy, max_restarts=10**9) as top:
+    async with ac.Supervisor([fragile()], strategy=strategy, max_restarts=10**9) as top:
         await after(journal, top["bad"], None)
         await top.terminate_child("bad")
         before = top.status()

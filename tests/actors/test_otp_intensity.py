@@ -34,7 +34,9 @@ async def test_otp_14_one_restart_too_many_stops_all_children(journal, allowed):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("allowed", [0, 2])
 async def test_otp_15_the_budget_is_shared_and_a_group_costs_one(journal, clock, strategy, allowed):
-    async with ac.Supervisor(journal.children("abc"), strategy, max_restarts=allowed) as top:
+    async with ac.Supervisor(
+        journal.children("abc"), strategy=strategy, max_restarts=allowed
+    ) as top:
         for name in "abc"[: allowed + 1]:
             assert top.status().state == "running"
             await after(journal, top[name], kill)
@@ -87,7 +89,7 @@ async def test_otp_18_requests_and_a_shutdown_are_served_between_retries(journal
     ],
 )
 async def test_otp_19_a_group_restart_halts_at_the_child_that_fails(journal, strategy, retry):
-    async with ac.Supervisor(journal.children("abc"), strategy, max_restarts=2) as top:
+    async with ac.Supervisor(journal.children("abc"), strategy=strategy, max_restarts=2) as top:
         journal.hooks["start b"] = crash_times(1)
         first_try = "stop c shutdown, stop b shutdown, start a, start b"
         assert await after(journal, top["a"], kill) == f"{first_try}, {retry}"

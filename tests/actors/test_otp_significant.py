@@ -46,7 +46,7 @@ async def test_otp_31_all_significant_waits_for_those_running_or_restarting(jour
 @pytest.mark.parametrize("mode", ["any_significant", "all_significant"])
 async def test_otp_32_a_significant_child_that_is_stopped_triggers_nothing(journal, mode):
     children = [journal.child("a"), *(significant(journal, n, "temporary") for n in "bc")]
-    async with ac.Supervisor(children, "one_for_all", auto_shutdown=mode) as top:
+    async with ac.Supervisor(children, strategy="one_for_all", auto_shutdown=mode) as top:
         await top.terminate_child("b")
         assert await after(journal, top["a"], kill) == "stop c shutdown, start a"
         assert states(top) == {"a": "running"}

@@ -39,7 +39,7 @@ async def test_otp_07_a_transient_child_is_restarted_only_after_a_failure(journa
 @pytest.mark.parametrize(("who", "ending"), [("t", finish), ("t", crash), ("t", kill), ("a", kill)])
 async def test_otp_08_a_temporary_child_is_forgotten_when_it_ends(journal, who, ending):
     children = [journal.child("a"), *temporaries(journal, "t")]
-    async with ac.Supervisor(children, "one_for_all") as top:
+    async with ac.Supervisor(children, strategy="one_for_all") as top:
         assert "start t" not in await after(journal, top[who], ending)
         assert states(top) == {"a": "running"}
 
@@ -53,7 +53,7 @@ async def test_otp_09_an_exit_without_a_restart_disturbs_nobody_and_costs_nothin
         journal.child("done", restart="transient"),
         journal.child("a"),
     ]
-    async with ac.Supervisor(children, strategy, max_restarts=0) as top:
+    async with ac.Supervisor(children, strategy=strategy, max_restarts=0) as top:
         assert await after(journal, top["once"], crash) == "stop once ValueError"
         assert await after(journal, top["done"], finish) == "stop done normal"
         assert await top["a"].call(1) == [1]
@@ -71,7 +71,7 @@ async def test_otp_10_one_for_one_restarts_one_child_from_its_arguments(journal)
 
 @on_both_loops
 async def test_otp_11_one_for_all_stops_the_rest_in_reverse_and_starts_all(journal):
-    async with ac.Supervisor(journal.children("abcd"), "one_for_all") as top:
+    async with ac.Supervisor(journal.children("abcd"), strategy="one_for_all") as top:
         assert await after(journal, top["b"], kill) == (
             "stop d shutdown, stop c shutdown, stop a shutdown, start a, start b, start c, start d"
         )
@@ -79,7 +79,7 @@ async def test_otp_11_one_for_all_stops_the_rest_in_reverse_and_starts_all(journ
 
 @on_both_loops
 async def test_otp_12_rest_for_one_leaves_earlier_children_alone(journal):
-    async with ac.Supervisor(journal.children("abcd"), "rest_for_one") as top:
+    async with ac.Supervisor(journal.children("abcd"), strategy="rest_for_one") as top:
         assert await after(journal, top["b"], kill) == (
             "stop d shutdown, stop c shutdown, start b, start c, start d"
         )
@@ -88,7 +88,7 @@ async def test_otp_12_rest_for_one_leaves_earlier_children_alone(journal):
 @pytest.mark.parametrize("strategy", STRATEGIES[1:])
 async def test_otp_13_a_group_restart_starts_children_that_were_not_running(journal, strategy):
     children = [journal.child("a"), journal.child("done", restart="transient"), journal.child("b")]
-    async with ac.Supervisor(children, strategy) as top:
+    async with ac.Supervisor(children, strategy=strategy) as top:
         await after(journal, top["done"], finish)
         await top.terminate_child("b")
         assert await after(journal, top["a"], kill) == "start a, start done, start b"

@@ -7,7 +7,7 @@ from tests.actors.probes import after, crash, crash_times, kill, pool, settle
 
 
 async def test_children_that_die_together_share_one_group_restart(journal):
-    async with ac.Supervisor(journal.children("ab"), "one_for_all", max_restarts=1) as top:
+    async with ac.Supervisor(journal.children("ab"), strategy="one_for_all", max_restarts=1) as top:
         top["a"].kill()
         top["b"].kill()
         await settle()
@@ -20,7 +20,9 @@ async def test_an_old_retry_does_not_start_a_child_ahead_of_its_elders(journal):
         actor.lookup("a").kill()
         raise ValueError("boom")
 
-    async with ac.Supervisor(journal.children("abc"), "rest_for_one", max_restarts=9) as top:
+    async with ac.Supervisor(
+        journal.children("abc"), strategy="rest_for_one", max_restarts=9
+    ) as top:
         journal.hooks["start c"] = kill_a_and_fail
         assert await after(journal, top["c"], kill) == (
             "start c, stop b shutdown, start a, start b, start b, start c"

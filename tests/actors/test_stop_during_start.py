@@ -13,7 +13,9 @@ from tests.actors.probes import Gate, on_both_loops, pool, settle
 @on_both_loops
 async def test_a_restart_that_hangs_is_killed_and_named(journal, caplog, strategy, nested):
     children = [journal.child("a"), journal.child("b", shutdown=0.01), journal.child("c")]
-    top = ac.Supervisor([pool("in", children, strategy=strategy)] if nested else children, strategy)
+    top = ac.Supervisor(
+        [pool("in", children, strategy=strategy)] if nested else children, strategy=strategy
+    )
     async with top:
         journal.hooks["start b"] = gate = Gate()
         top[name := "in/b" if nested else "b"].kill()

@@ -140,8 +140,8 @@ def follow_the_host(cupy, rule, weights, gradients, compare):
     memory = cupy.asarray(np.stack([weights.T, weights.T], axis=-1))
     on_gpu, before, moments, moments_on_gpu = memory[..., 0].T, weights.copy(), {}, {}
     for count, gradient in enumerate(gradients, 1):
-        rule.apply(on_gpu, cupy.asarray(gradient), 1 / 3, moments_on_gpu, count)
-        rule.apply(weights, gradient.copy(), 1 / 3, moments, count)
+        rule._apply(on_gpu, cupy.asarray(gradient), 1 / 3, moments_on_gpu, count)
+        rule._apply(weights, gradient.copy(), 1 / 3, moments, count)
         compare(memory.get()[..., 0].T, weights)
         assert moments.keys() == moments_on_gpu.keys()
         for name, moment in moments.items():
@@ -167,7 +167,7 @@ def applies_every_rule(comm):
             follow_the_host(cupy, without_kernel(rule), weights, gradients, assert_close)
         checked.add(type(rule).__name__)
     with pytest.raises(ac.InvalidArgument, match="both be on the host, or on the GPU"):
-        rule.apply(cupy.zeros(3), np.zeros(3), 1, {}, 1)
+        rule._apply(cupy.zeros(3), np.zeros(3), 1, {}, 1)
     return checked
 
 

@@ -43,7 +43,7 @@ def test_a_rule_follows_torch_while_the_rate_changes(name, settings, dtype, tole
             gradient = np.asarray(rng.normal(size=shape) * (count != 3), dtype)
             theirs.grad = torch.tensor(gradient)
             optimizer.step()
-            rule.apply(weights, np.asarray(4 * gradient), 0.25, moments, count)
+            rule._apply(weights, np.asarray(4 * gradient), 0.25, moments, count)
             np.testing.assert_allclose(weights, theirs.numpy(), tolerance, tolerance, strict=True)
             rule.lr = optimizer.param_groups[0]["lr"] = rule.lr * 0.9
 
@@ -60,7 +60,7 @@ def test_a_rule_follows_torch_while_the_rate_changes(name, settings, dtype, tole
 )
 def test_narrow_weights_keep_their_type_and_get_wide_moments(rule, expected, dtype):
     weights, moments = np.array([1, -2], dtype), {}
-    rule.apply(weights, np.array([1e-4, -1e-4], np.float32), 1, moments, 1)
+    rule._apply(weights, np.array([1e-4, -1e-4], np.float32), 1, moments, 1)
     assert (weights.dtype, weights.tolist()) == (dtype, expected)
     assert {moment.dtype.name for moment in moments.values()} == {"float32"}
 
@@ -100,8 +100,8 @@ def test_bad_settings_are_refused_at_the_start_and_later(name, settings, complai
 @np.errstate(all="ignore")
 def test_a_c_loop_gives_the_bits_of_the_numpy_update(rule):
     rng, reference = np.random.default_rng(1), without_kernel(rule)
-    assert rule.kernel is not None
-    assert reference.kernel is None
+    assert rule._kernel is not None
+    assert reference._kernel is None
     for (stored, real), shape in itertools.product(TYPES, [(), (0,), (3, 211)]):
         expected, moments, expected_moments = np.array(awkward(rng, shape, stored)), {}, {}
         dense, memory = expected.copy(), np.stack([expected.T, expected.T], axis=-1)
@@ -110,9 +110,9 @@ def test_a_c_loop_gives_the_bits_of_the_numpy_update(rule):
             is_awkward = count == 4
             gradient = awkward(rng, shape, real) if is_awkward else rng.normal(size=shape)
             gradient, scale = np.array(gradient, real), np.float64(1 / 3)
-            rule.apply(dense, gradient.copy(), scale, moments, count)
-            rule.apply(strided, gradient.copy(), scale, strided_moments, count)
-            reference.apply(expected, gradient, scale, expected_moments, count)
+            rule._apply(dense, gradient.copy(), scale, moments, count)
+            rule._apply(strided, gradient.copy(), scale, strided_moments, count)
+            reference._apply(expected, gradient, scale, expected_moments, count)
             for weights, state in [(dense, moments), (strided, strided_moments)]:
                 assert_same_bits(weights, expected, (stored, real, count))
                 assert state.keys() == expected_moments.keys()
@@ -125,7 +125,7 @@ def trajectory(rule, steps, dtype=np.float64):
     """The weights and their average after each update."""
     rng, weights, moments, history = np.random.default_rng(2), np.ones(5, dtype), {}, []
     for count in range(1, steps + 1):
-        rule.apply(weights, rng.normal(size=5).astype(np.float32), 1, moments, count)
+        rule._apply(weights, rng.normal(size=5).astype(np.float32), 1, moments, count)
         history.append((weights.astype(np.float64), moments["average"].copy()))
     return map(np.array, zip(*history, strict=True))
 
@@ -144,8 +144,8 @@ def test_averaged_adam_is_adamw_with_torchs_moving_average_beside_it(dtype, tole
         model[0].grad = torch.tensor(gradient)
         optimizer.step()
         averaged.update_parameters(model)
-        rule.apply(weights, gradient.copy(), 1, moments, count)
-        plain.apply(plain_weights, gradient, 1, plain_moments, count)
+        rule._apply(weights, gradient.copy(), 1, moments, count)
+        plain._apply(plain_weights, gradient, 1, plain_moments, count)
         assert_same_bits(weights, plain_weights)
         for ours, theirs in [(weights, model[0]), (moments["average"], averaged.module[0])]:
             np.testing.assert_allclose(ours, theirs.detach(), tolerance, tolerance, strict=True)
@@ -179,8 +179,8 @@ def test_the_average_of_narrow_weights_moves_by_less_than_they_can(dtype):
 def test_an_average_that_starts_late_starts_at_the_weights(block):
     weights, moments = np.ones(3), {}
     for count in range(1, 6):
-        AdamW(0.1).apply(weights, np.ones(3), 1, moments, count)
-    AveragedAdam(0.1, block=block).apply(weights, np.ones(3), 1, moments, 6)
+        AdamW(0.1)._apply(weights, np.ones(3), 1, moments, count)
+    AveragedAdam(0.1, block=block)._apply(weights, np.ones(3), 1, moments, 6)
     assert_same_bits(moments["average"], weights)
     assert not np.shares_memory(moments["average"], weights)
 
@@ -206,11 +206,11 @@ def test_settings_and_moments_are_all_that_a_successor_needs(rule):
     settings = dataclasses.asdict(rule)
     successor = type(rule)(**{k: list(v) if k == "betas" else v for k, v in settings.items()})
     weights, moments = np.ones((2, 3), np.float32), {}
-    rule.apply(weights, np.full((2, 3), 0.3, np.float32), 1, moments, 1)
+    rule._apply(weights, np.full((2, 3), 0.3, np.float32), 1, moments, 1)
     copy = weights.copy()
     copied = {name: np.asfortranarray(moment, np.float64) for name, moment in moments.items()}
-    rule.apply(weights, np.float32([[1, 2, 3], [4, 5, 6]]), 1, moments, 2)
-    successor.apply(copy, np.float32([[1, 2, 3], [4, 5, 6]]), 1, copied, 2)
+    rule._apply(weights, np.float32([[1, 2, 3], [4, 5, 6]]), 1, moments, 2)
+    successor._apply(copy, np.float32([[1, 2, 3], [4, 5, 6]]), 1, copied, 2)
     assert_same_bits(copy, weights)
 
 
@@ -225,7 +225,7 @@ def test_settings_and_moments_are_all_that_a_successor_needs(rule):
 )
 def test_arrays_that_do_not_fit_are_refused_and_left_alone(weights, gradient, moments, complaint):
     with pytest.raises(ac.InvalidArgument, match=complaint):
-        Adam().apply(weights, gradient, 1, moments, 1)
+        Adam()._apply(weights, gradient, 1, moments, 1)
     assert (weights == 1).all()
 
 
@@ -234,4 +234,4 @@ def test_the_c_loops_check_sizes_themselves():
     for loop, rule in [(_native.sgd, SGD(momentum=0.9)), (_native.adam, AveragedAdam())]:
         for weights, like in [(three, four), (four, three), (four, np.float32(four))]:
             with pytest.raises(ValueError, match="do not fit together"):
-                loop(four, weights, double, 1, *rule.kernel_arguments(like, {}, 1))
+                loop(four, weights, double, 1, *rule._kernel_arguments(like, {}, 1))

@@ -180,7 +180,7 @@ def surveyed(tmp_path):
         return [*map(figures, both)]
 
     measured = simulate(job, [2, 2], network=Network(between=Link(1e-3, 5e6))).values[0]
-    assert [round(each[0, 1].bytes_per_s, -6) for each in measured] == [5e6, 5e6]
+    assert [round(each[0, 1].bandwidth, -6) for each in measured] == [5e6, 5e6]
     return measured
 
 

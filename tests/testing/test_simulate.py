@@ -300,7 +300,7 @@ def test_a_slow_transfer_is_no_stall():
         (lambda: simulate(lambda comm: asyncio.run(awaiting(comm)), 2), "virtual clock"),
         (lambda: simulate(lambda: sleep(-1), 1), "seconds must be"),
         (lambda: Network(between=(1, 1)), "must be a Link"),
-        (lambda: Network(within=Link(0, 0)), "bytes_per_s must be"),
+        (lambda: Network(within=Link(0, 0)), "bandwidth must be"),
         (lambda: Kill(0, during=0), "during must be"),
         (lambda: Freeze(0, at=float("nan")), "at must be"),
         (now, "only inside a rank"),

@@ -28,7 +28,7 @@ X[POISONED] = math.inf
 def test_it_follows_autocast_and_gradscaler_with_inf_on_one_rank(precision, dtype, kind):
     def job(comm):
         model, seen = copy.deepcopy(MODEL), []
-        options = {"precision": precision, "loss_scale": ac.LossScale(2.0**14, interval=2)}
+        options = {"precision": precision, "loss_scale": ac.LossScale(initial=2.0**14, interval=2)}
         options |= {"shuffle": False, "micro_batch": 2, "clip_norm": 1.0, "extra": {"seen": seen}}
         trainer = Trainer(comm, model, kind(model.parameters(), 0.01), global_batch=6, **options)
         for step in trainer.steps(TensorDataset(X, Y)):
@@ -74,7 +74,7 @@ def test_an_overflow_leaves_no_trace_in_the_residuals_of_any_bucket(codec):
 
     def job(comm, steps):
         params, scales = {"a": np.zeros((9, 9)), "b": np.zeros((9, 9))}, []
-        options = {"codec": codec, "bucket_bytes": 1, "loss_scale": ac.LossScale(1024)}
+        options = {"codec": codec, "bucket_bytes": 1, "loss_scale": ac.LossScale(initial=1024)}
         trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(1), global_batch=2, **options)
         for step, number in zip(trainer.steps(99), steps, strict=False):
             a, b = np.random.default_rng([number, comm.rank]).normal(size=(2, 9, 9))
@@ -92,8 +92,8 @@ def test_an_overflow_leaves_no_trace_in_the_residuals_of_any_bucket(codec):
 
 def test_the_scale_stays_within_its_bounds(comm):
     for settings, gradient, expected in [
-        (ac.LossScale(2), math.nan, [2, 1, 1]),
-        (ac.LossScale(2.0**31, interval=1), 1, [2**31, 2**32, 2**32]),
+        (ac.LossScale(initial=2), math.nan, [2, 1, 1]),
+        (ac.LossScale(initial=2.0**31, interval=1), 1, [2**31, 2**32, 2**32]),
     ]:
         trainer = ac.ArrayTrainer(
             comm, {"w": np.zeros(1)}, ac.optim.SGD(), global_batch=1, loss_scale=settings

@@ -241,7 +241,7 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all():
         def gradient(step):
             return [1.0, math.inf if (step.index, comm.rank) == (0, 1) else 1.0]
 
-        return two_values(comm, gradient, loss_scale=ac.LossScale(1024), codec="bf16")
+        return two_values(comm, gradient, loss_scale=ac.LossScale(initial=1024), codec="bf16")
 
     for weights, steps in simulate(job, 2).values.values():
         assert weights == [-1, -1]

@@ -102,7 +102,11 @@ def test_rates_scales_tokens_and_steps_without_weight():
     def log(step, scalars):
         calls.setdefault(step, scalars)
 
-    options = {"log_every": 5, "loss_scale": ac.LossScale(8.0), "scheduler": lambda n: 0.1 / 2**n}
+    options = {
+        "log_every": 5,
+        "loss_scale": ac.LossScale(initial=8.0),
+        "scheduler": lambda n: 0.1 / 2**n,
+    }
     simulate(lambda comm: train(comm, log, weight=30, **options), 1)
     assert [step for step, scalars in calls.items() if "loss" in scalars] == [0, 5, 10]
     assert (calls[5]["learning_rate"], calls[5]["loss_scale"]) == (0.1 / 32, 8)
