@@ -102,6 +102,9 @@ else:
         try:
             globals()[name] = getattr(importlib.import_module(f"actorcomm.{home}"), name)
         finally:
+            if not gc.get_freeze_count():  # This makes all objects old, without a look at each.
+                gc.freeze()
+                gc.unfreeze()
             if was_collecting:
                 gc.enable()
         return globals()[name]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Kernel:
         self._compiled: dict[str, Any] = {}
 
     def source(self) -> str:
-        folder = resources.files(__package__) / "cuda"
+        folder = Path(__file__).with_name("cuda")
         return "".join((folder / f"{name}.cu").read_text() for name in (*PRELUDE, self.name))
 
     def options(self, variant: str) -> tuple[str, ...]:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from actorcomm.actors import Actor, call_until_answered
 from actorcomm.cluster.uplink import Uplink
@@ -32,8 +33,7 @@ class Wait(NamedTuple):
     retries: int = 0
 
 
-@dataclass(slots=True)
-class _Age:
+class _Age(msgspec.Struct):
     next_notice_s: float
     ticks: int = 0  # since it last moved
     is_told: bool = False  # whether the node knows of it

@@ -4,7 +4,6 @@ import contextlib
 import hmac
 import os
 import secrets
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,12 +47,15 @@ def secret_path() -> Path:
 
 def _create(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        draft.write(secrets.token_hex(32) + "\n")
-        draft.flush()
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
+    draft.touch(mode=0o600, exist_ok=False)
+    try:
+        draft.write_text(secrets.token_hex(32) + "\n")
         # A link appears whole or not at all, and loses to a job that started at the same moment.
         with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(draft, path)
+    finally:
+        draft.unlink()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """The communicator actor: it has the queued operations run, and takes the rank through views."""
 
 import asyncio
-from dataclasses import dataclass
+
+import msgspec
 
 from actorcomm.actors import Actor, Worker
 from actorcomm.arrays.devices import this_rank
@@ -25,8 +26,7 @@ from actorcomm.protocol.messages import (
 TIDY_INTERVAL_S = 2.5
 
 
-@dataclass(frozen=True, slots=True)
-class Submitted:
+class Submitted(msgspec.Struct, frozen=True):
     """There is work in this channel or post, or without one, perhaps in any."""
 
     queue: object

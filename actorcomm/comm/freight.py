@@ -5,9 +5,10 @@ own, and so it has the same routes, and the same fate in a view change, as a col
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from actorcomm.arrays import sides, values
 from actorcomm.arrays.devices import this_rank
@@ -29,8 +30,7 @@ Accept = Callable[[int, Callable[[], Any]], None]  # takes a message's size, and
 _SENDER_IS_GONE = object()
 
 
-@dataclass(slots=True)
-class _Due:
+class _Due(msgspec.Struct):
     era: int
     serial: int  # the sender's, by which data that met the wrong envelope would raise
     reader: Reader

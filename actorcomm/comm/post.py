@@ -9,11 +9,11 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import msgpack
+import msgspec
 
 from actorcomm.arrays import sides, values
 from actorcomm.arrays.devices import this_rank
@@ -34,8 +34,7 @@ from actorcomm.transports.courier import Courier, Letter, Mailroom, Route
 CONFIRMATION_GRACE_S = 1.0
 
 
-@dataclass(slots=True, eq=False)
-class _Request:
+class _Request(msgspec.Struct, eq=False):
     serial: int
     operation: Operation[Any]
     group: Group

@@ -6,8 +6,9 @@ outside itself until its last exchange has committed.
 """
 
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import msgspec
 
 from actorcomm.arrays.dtypes import Array, DType
 from actorcomm.arrays.pool import BufferPool
@@ -19,8 +20,7 @@ from actorcomm.transports.base import Exchange, Move
 from actorcomm.transports.fabric import Fabric
 
 
-@dataclass(slots=True, eq=False)
-class Party:
+class Party(msgspec.Struct, eq=False):
     """Those who take part in a group's operations in one view, in the group's order."""
 
     view: View
@@ -30,8 +30,8 @@ class Party:
     pool: BufferPool
     fabric: Fabric
     is_local: bool = False  # whether all share one memory
-    guesses: dict[tuple[str, bytes], Any] = field(default_factory=dict)  # see `offers`
-    shortcuts: dict[Hashable, "Shortcut"] = field(default_factory=dict)
+    guesses: dict[tuple[str, bytes], Any] = msgspec.field(default_factory=dict)  # see `offers`
+    shortcuts: dict[Hashable, "Shortcut"] = msgspec.field(default_factory=dict)
     last_seconds: tuple[float, float] = (0.0, 0.0)  # this member's, and the slowest one's
     is_in_library: bool = False  # whether this member waits for one, between two exchanges
 
@@ -96,8 +96,7 @@ class Shortcut(NamedTuple):
     spread: int  # how many times over the call's arrays are the sources
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Reduction:
+class Reduction(msgspec.Struct, frozen=True, eq=False):
     """All that a kind of all-reduce has in common from call to call, and from view to view."""
 
     signature: str
@@ -116,8 +115,7 @@ class Summand(NamedTuple):
     finish: Finish | None
 
 
-@dataclass(slots=True, eq=False)
-class Pending:
+class Pending(msgspec.Struct, eq=False):
     """An operation in a channel's queue."""
 
     operation: Operation[Any]

@@ -8,9 +8,10 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+
+import msgspec
 
 from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.devices import this_rank
@@ -44,8 +45,7 @@ MAX_PENDING = 65_536  # Past this, a call blocks until the oldest operation is d
 FIRST_FUSION_LIMIT = 32  # It grows with success, since looking at the queue takes time too.
 
 
-@dataclass(frozen=True, slots=True)
-class Wiring:
+class Wiring(msgspec.Struct, frozen=True):
     """The ways out. Any thread may use them."""
 
     open_transport: Callable[[Seating], Transport]

@@ -4,11 +4,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 
-@dataclass(frozen=True, slots=True)
-class _Handler:
+class _Handler(msgspec.Struct, frozen=True):
     drain: Callable[
         [], bool
     ]  # False if the rank has nothing to hand over, and may just as well die

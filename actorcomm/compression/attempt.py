@@ -5,9 +5,9 @@ Its buckets and its commit run on the compressor.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from actorcomm.arrays import sides
@@ -30,8 +30,7 @@ class Tensor(NamedTuple):
     slot: Slot
 
 
-@dataclass(slots=True)
-class _Outcome:
+class _Outcome(msgspec.Struct):
     """What one tensor has come to."""
 
     owed: Array

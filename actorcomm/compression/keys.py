@@ -1,8 +1,9 @@
 """What tensors keep from one compressed all-reduce to the next, and the `key`s that name it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import msgspec
 
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm.bundles import Leaf
@@ -22,13 +23,12 @@ class Memory(NamedTuple):
     view: int | None = None  # in which the members last made sure of that
 
 
-@dataclass(slots=True, eq=False)
-class Slot:
+class Slot(msgspec.Struct, eq=False):
     """Where a tensor's memory is kept. Only the compressor replaces that, as a call commits."""
 
     name: str  # the same on all members
     is_private: bool = True  # Calls without a key share a slot, which only counts them.
-    memory: Memory = field(default_factory=Memory)
+    memory: Memory = msgspec.field(default_factory=Memory)
 
 
 class Residual(NamedTuple):

@@ -7,8 +7,9 @@ with what has arrived, on the piece's side of the bus.
 import contextlib
 import time
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import msgspec
 
 from actorcomm.arrays import kernels, sides
 from actorcomm.arrays.dtypes import Array, DType
@@ -63,8 +64,7 @@ class Seat(NamedTuple):
     round_s: float = 0.0  # of waiting for one more round, for each value that takes part
 
 
-@dataclass(slots=True, eq=False)
-class Piece:
+class Piece(msgspec.Struct, eq=False):
     """A tensor, or a stretch of a long one. Its arrays are flat, and of float32 or float64."""
 
     seat: Seat

@@ -5,6 +5,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from actorcomm.actors import Actor, Worker
@@ -25,16 +26,14 @@ class Model:
     torn_by: BaseException | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Register:
+class Register(msgspec.Struct, frozen=True):
     """Answered with the `Model`, which is kept for as long as the sender keeps that answer."""
 
     model: int
     learner: Learner
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(msgspec.Struct, frozen=True):
     """Apply `scale * gradients` as this process's update number `count`. Answered with their norm.
 
     With `skips_overflow`, nothing changes unless that is finite.
@@ -49,15 +48,13 @@ class Update:
     sum_of_squares: float | None = None  # of the whole gradient, where these are a part of it
 
 
-@dataclass(frozen=True, slots=True)
-class Export:
+class Export(msgspec.Struct, frozen=True):
     """Answered with the weights and the optimizer state, not copied."""
 
     model: int
 
 
-@dataclass(frozen=True, slots=True)
-class Import:
+class Import(msgspec.Struct, frozen=True):
     model: int
     state: Mapping[str, Any]
 

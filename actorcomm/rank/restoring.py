@@ -6,7 +6,6 @@ whole. A rank that joins late takes no part: the job has moved on, and `sync` br
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,17 +41,16 @@ T = TypeVar("T")
 Seats = list[tuple[int, int, str]]  # each member's rank, its node, and `Holdings.seat`
 
 
-@dataclass
-class _Share:
+class _Share(msgspec.Struct):
     """What one member takes from a checkpoint."""
 
     step: int
     state: Any
     seats: Seats
     links: dict[Group, LinkHistory]
-    residuals: dict[Group, list[Residual]] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
-    counters: Counters = field(default_factory=Counters)
+    residuals: dict[Group, list[Residual]] = msgspec.field(default_factory=dict)
+    dropped: list[str] = msgspec.field(default_factory=list)
+    counters: Counters = msgspec.field(default_factory=Counters)
 
 
 def restoring(engine: Engine, holdings: Holdings, folder: Path) -> Pending:

@@ -1,8 +1,9 @@
 """The `[rank]` section of the node's file, as a rank gets it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from actorcomm.actors import Child
 from actorcomm.cluster.environment import Lodging, find_lodging
@@ -19,8 +20,7 @@ RANK_DEFAULTS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(msgspec.Struct, frozen=True):
     values: dict[str, Any]  # for each key of `RANK_DEFAULTS`
     children: Sequence[Child] = ()  # the user's own
     lodging: Lodging | None = None

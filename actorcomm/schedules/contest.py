@@ -7,7 +7,8 @@ speed drifts. Between heats, the leader takes all calls.
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass, field
+
+import msgspec
 
 from actorcomm.schedules.algorithms import Choice
 from actorcomm.schedules.costs import Cost
@@ -23,13 +24,12 @@ def _recent() -> deque[float]:
     return deque(maxlen=KEPT_HEATS)
 
 
-@dataclass(slots=True)
-class Candidate:
+class Candidate(msgspec.Struct):
     choice: Choice
     cost: Cost
     factor: float = 1.0  # its usual time over the predicted one
-    factors: deque[float] = field(default_factory=_recent)
-    scores: deque[float] = field(default_factory=_recent)  # its time over each heat's mean
+    factors: deque[float] = msgspec.field(default_factory=_recent)
+    scores: deque[float] = msgspec.field(default_factory=_recent)  # its time over each heat's mean
 
     def predicted(self, nbytes: int) -> float:
         return self.cost.seconds(nbytes, self.choice.piece_bytes)

@@ -6,7 +6,8 @@ only those that all have seen in a committed exchange. So all pick alike without
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from actorcomm.arrays.dtypes import is_narrow_float
 from actorcomm.schedules import costs
@@ -30,13 +31,12 @@ IDLE_SURVEY_SHARE = 0.01  # after one that found nothing new
 SLOWDOWN_CALLS = 3
 
 
-@dataclass(slots=True)
-class Survey:
+class Survey(msgspec.Struct):
     """One that is under way. `own` has this member's partners, with their latency and rate."""
 
     rounds: int = 0
     spent_s: float = 0.0
-    own: list[tuple[int, float, float]] = field(default_factory=list)
+    own: list[tuple[int, float, float]] = msgspec.field(default_factory=list)
 
 
 class Planner:

@@ -14,8 +14,9 @@ At the commit, all that a member still needs lies in shared memory, so it can fi
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from actorcomm.schedules.pattern import CLAIM_BYTES, LINE_BYTES, Kind, Pattern
 from actorcomm.schedules.program import (
@@ -43,8 +44,7 @@ _GREETING_STEP, _OPENING_STEP, _FIRST_STEP = 1, 2, 3
 _SWAP = Instruction(Code.SWAP)
 
 
-@dataclass(frozen=True, slots=True)
-class Seat:
+class Seat(msgspec.Struct, frozen=True):
     """One member's place among `size`, and the sizes that its schedules are cut to."""
 
     index: int

@@ -10,9 +10,10 @@ import contextlib
 import struct
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
+
+import msgspec
 
 from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.pool import BufferPool
@@ -62,11 +63,12 @@ class Courier(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class _Outbox:
+class _Outbox(msgspec.Struct):
     route: Route
     stream: Stream | None = None
-    unconfirmed: deque[tuple[list[memoryview], Callable[[], None]]] = field(default_factory=deque)
+    unconfirmed: deque[tuple[list[memoryview], Callable[[], None]]] = msgspec.field(
+        default_factory=deque
+    )
     sent: int = 0
     redials: int = 0  # since a letter last arrived
 

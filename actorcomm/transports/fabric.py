@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import msgspec
+
 from actorcomm.errors import ActorcommError, describe_reason
 from actorcomm.protocol.messages import Note, ToNode, Wedged
 from actorcomm.protocol.turns import Turns
@@ -29,8 +31,7 @@ REMINDER_S = 1.0
 Ranks = tuple[int, ...]
 
 
-@dataclass(slots=True)
-class _Call:
+class _Call(msgspec.Struct):
     library: Library
     ranks: Ranks
     place: int

@@ -12,7 +12,8 @@ import resource
 import selectors
 import socket
 import time
-from dataclasses import dataclass, field
+
+import msgspec
 
 from actorcomm.cluster.addresses import LOOPBACK, is_loopback
 from actorcomm.cluster.embedding import peer_of
@@ -35,12 +36,11 @@ CALL_S = 5.0  # for one attempt to reach rank 0, and to write to a rank
 _LENGTH_BYTES = 4
 
 
-@dataclass(eq=False)
-class _Line:
+class _Line(msgspec.Struct, eq=False):
     """Carries messages, each behind its length."""
 
     socket: socket.socket
-    received: bytearray = field(default_factory=bytearray)
+    received: bytearray = msgspec.field(default_factory=bytearray)
 
     def send(self, message: bytes) -> None:
         self.socket.settimeout(CALL_S)
