@@ -17,7 +17,7 @@ log = logging.getLogger("actorcomm")
 
 
 class Attachment:
-    """The node called `name`, for as long as `attach` lasts."""
+    """What `attach` gives: the node called `name`, for as long as the block lasts."""
 
     def __init__(self, mesh: Mesh, name: str) -> None:
         self._mesh, self.name = mesh, name

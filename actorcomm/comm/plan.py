@@ -39,6 +39,8 @@ class Call:
 
 
 class PlannedStep(NamedTuple):
+    """One exchange of a plan, for the calls in `names`, with its predicted `seconds`."""
+
     names: tuple[str, ...]  # several, if they are fused
     collective: str
     nbytes: int
@@ -48,7 +50,8 @@ class PlannedStep(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The same on all members. `links` holds what was measured, by pair of nodes."""
+    """What `comm.plan()` gives, the same on all members. `links` were measured, by pair of
+    nodes."""
 
     steps: tuple[PlannedStep, ...]
     links: Mapping[Pair, Link]
@@ -56,6 +59,7 @@ class Plan:
 
     @property
     def seconds(self) -> float:
+        """The predicted time of all `steps`."""
         return sum(step.seconds for step in self.steps)
 
     def run(self) -> Operation[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Codecs, which make an all-reduce send less, and the actor that runs them."""
+"""Codecs, which make an all-reduce send less."""
 
 from actorcomm.compression.adaptive import Adaptive
 from actorcomm.compression.codec import Codec

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -75,6 +75,7 @@ class Communicator:
 
     @property
     def size(self) -> int:
+        """The number of `members`."""
         return len(self._channel.ranks)
 
     @property
@@ -251,7 +252,11 @@ class Communicator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def sync(self, state: State | None = None, *, shard: object = None) -> Operation[State]:
+    @overload
+    def sync(self, state: None = None, *, shard: object = None) -> Operation[Any]: ...
+    @overload
+    def sync(self, state: State, *, shard: object = None) -> Operation[State]: ...
+    def sync(self, state: object = None, *, shard: object = None) -> Operation[Any]:
         """Mark the boundary between two steps, and return the state to go on with.
 
         It acknowledges lost ranks, admits replacements, and hands them the `state` of a live

@@ -95,7 +95,7 @@ class Profiler:
 
 
 class Profiling:
-    """What `comm.profile()` returns."""
+    """What `comm.profile()` returns, for `with` or `async with`."""
 
     def __init__(self, profiler: Profiler, perform: Perform, path: object, is_writer: bool) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):

@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from actorcomm.cluster.secret import SECRET_VARIABLE
 from actorcomm.errors import (
@@ -27,6 +27,7 @@ from actorcomm.ray.placement import Resources, share_out
 from actorcomm.spawning.local import check_counts
 from actorcomm.spawning.outcome import conclude
 from actorcomm.spawning.papers import Charter
+from actorcomm.spawning.program import ConnectOptions
 from actorcomm.spawning.task import pack
 
 
@@ -43,7 +44,7 @@ def run(
     min_ranks: int | None = None,
     join_timeout: float = DEFAULT_JOIN_TIMEOUT_S,
     tls: bool = False,
-    **options: Any,
+    **options: Unpack[ConnectOptions],
 ) -> list[Any]:
     """As `actorcomm.spawn`, on the cluster of `ray.init()`. Lost nodes are replaced too.
 

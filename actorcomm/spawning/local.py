@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from actorcomm.arrays.device_names import parse_device
 from actorcomm.cluster.secret import SECRET_VARIABLE, find_secret
@@ -11,6 +11,7 @@ from actorcomm.node.options import DEFAULT_RESTARTS, NodeOptions
 from actorcomm.spawning.child import ChildNode, show, terminals
 from actorcomm.spawning.outcome import conclude
 from actorcomm.spawning.papers import Charter
+from actorcomm.spawning.program import ConnectOptions
 from actorcomm.spawning.task import pack
 
 
@@ -22,7 +23,7 @@ def spawn(
     restart_all: bool = False,
     min_ranks: int | None = None,
     devices: Iterable[str | int] | None = None,
-    **options: Any,
+    **options: Unpack[ConnectOptions],
 ) -> list[Any]:
     """Run `fn` on `n` supervised ranks of this host, and return their results in order of rank.
 

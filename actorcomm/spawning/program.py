@@ -1,17 +1,28 @@
 """The user's function as the program of a rank."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, TypedDict
 
 from actorcomm.actors import run
 from actorcomm.errors import InvalidArgument
+from actorcomm.protocol.messages import OnFailure
 from actorcomm.rank.connect import connect
 
 
-def as_program(
-    fn: Callable[..., Any], options: Mapping[str, Any], caller: str
-) -> Callable[[], Any]:
+class ConnectOptions(TypedDict, total=False):
+    """Those of `connect()`."""
+
+    on_failure: OnFailure | None
+    transport: str | None
+    failure_timeout: float | None
+    op_timeout: float | None
+    device: str | int | None
+    restore: str | os.PathLike[str] | None
+
+
+def as_program(fn: Callable[..., Any], options: ConnectOptions, caller: str) -> Callable[[], Any]:
     """A blocking function without arguments, which connects first if `fn` takes `comm`."""
     if unknown := set(options) - set(known := inspect.signature(connect).parameters):
         raise InvalidArgument(

@@ -2,17 +2,17 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from actorcomm.errors import InvalidArgument, describe_reason
 from actorcomm.spawning.pickling import dump_task, load_task
-from actorcomm.spawning.program import as_program
+from actorcomm.spawning.program import ConnectOptions, as_program
 
 _is_unpacking = False
 
 
-def pack(fn: Callable[..., Any], options: Mapping[str, Any], caller: str) -> bytes:
+def pack(fn: Callable[..., Any], options: ConnectOptions, caller: str) -> bytes:
     if _is_unpacking:
         raise InvalidArgument(
             f"a module that fn needs calls {caller}() when it is imported, so each rank would "

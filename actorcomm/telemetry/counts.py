@@ -76,10 +76,12 @@ class CodecStats(Sums, frozen=True):
 
     @property
     def ratio(self) -> float | None:
+        """`bytes_before` over `bytes_after`."""
         return self.bytes_before / self.bytes_after if self.bytes_after else None
 
     @property
     def relative_error(self) -> float | None:
+        """The norm of what was left out, over that of what there was to send."""
         is_known = 0 < self.squared_norm < math.inf and self.squared_error >= 0
         return math.sqrt(self.squared_error / self.squared_norm) if is_known else None
 

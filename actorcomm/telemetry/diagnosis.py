@@ -38,6 +38,8 @@ Cause = Literal[
 
 
 class Bottleneck(Struct, frozen=True):
+    """Something that holds the job back, the `ranks` that cause it, and what to do."""
+
     kind: Cause
     ranks: tuple[int, ...]  # that are the cause; of a link, the sender and the receiver
     evidence: str
@@ -58,6 +60,8 @@ class Efficiency(Struct, frozen=True):
 
 
 class Diagnosis(Struct, frozen=True):
+    """What `Stats.diagnose()` finds. Print it."""
+
     trend: Trend | None = None
     efficiency: Efficiency | None = None
     bottlenecks: tuple[Bottleneck, ...] = ()

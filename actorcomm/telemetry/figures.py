@@ -42,7 +42,7 @@ class Sample(Struct, frozen=True):
 
 
 class Rate(Struct, frozen=True):
-    """For each second: in the last sample, over the last ten, and in the best that is kept."""
+    """A speed for each second: in the last sample, over the last ten, and in the best kept."""
 
     current: float
     average: float
@@ -50,6 +50,8 @@ class Rate(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True):
+    """Of `count` calls: the `seconds` of all, and those of the shortest and the longest."""
+
     count: int
     seconds: float
     min: float
@@ -57,11 +59,8 @@ class Timing(Struct, frozen=True):
 
     @property
     def mean(self) -> float:
+        """The seconds of one call."""
         return self.seconds / self.count
-
-    @classmethod
-    def of(cls, seconds: float) -> Self:
-        return cls(1, seconds, seconds, seconds)
 
     def __add__(self, other: Self) -> Self:
         least, most = min(self.min, other.min), max(self.max, other.max)
@@ -69,14 +68,14 @@ class Timing(Struct, frozen=True):
 
 
 class LayerTimes(Struct, frozen=True):
-    """Of each call of a layer."""
+    """The times of a layer's calls."""
 
     forward: Timing | None = None
     backward: Timing | None = None
 
 
 class Gpu(Struct, frozen=True):
-    """As NVML has it, so other processes on that GPU count too."""
+    """A rank's GPU as NVML has it, so other processes count too. Memory is in bytes."""
 
     bus_id: str
     utilisation: float | None = None  # from 0 to 1
@@ -111,7 +110,7 @@ class Saved(Struct, frozen=True):
 
 
 class TrainingStats(Struct, frozen=True):
-    """Of the steps that have committed. Each lasts from the end of the one before."""
+    """A trainer's steps that have committed. Each lasts from the end of the one before."""
 
     steps: int
     samples: int  # of the whole job
@@ -125,14 +124,17 @@ class TrainingStats(Struct, frozen=True):
 
     @property
     def seconds(self) -> float:
+        """The sum of the `parts`."""
         return sum(self.parts.values())
 
     @property
     def samples_per_second(self) -> Rate | None:
+        """The whole job's speed."""
         return self._rate([each.count for each in self.history], self.samples)
 
     @property
     def tokens_per_second(self) -> Rate | None:
+        """The same in `tokens`, if any `weight` was given."""
         sizes = [each.size for each in self.history]
         return None if self.tokens is None else self._rate(sizes, self.tokens)
 
@@ -162,7 +164,7 @@ class TrainingStats(Struct, frozen=True):
 
 
 class RankStats(Struct, frozen=True):
-    """Sums are over `seconds`, which start once the ranks have first met."""
+    """One rank's figures. Sums are over `seconds`, which start once the ranks have first met."""
 
     time: float  # when it was read
     seconds: float

@@ -26,26 +26,29 @@ _TOTALS = (
 
 
 class Stats(Struct, frozen=True):
-    """`ranks` has each rank's own figures, and the properties sum them. Print it, or add another
-    rank's to it."""
+    """What ranks have measured. `ranks` has each one's own figures, and the properties sum them.
+    Print it, or add another rank's to it."""
 
     ranks: dict[int, RankStats]
 
     @property
     def operations(self) -> dict[str, Traffic]:
+        """The calls that have committed, by operation."""
         return add_up(item for each in self.ranks.values() for item in each.operations.items())
 
     @property
     def algorithms(self) -> dict[str, Traffic]:
+        """The same, by algorithm."""
         return add_up(item for each in self.ranks.values() for item in each.algorithms.items())
 
     @property
     def codecs(self) -> dict[str, CodecStats]:
+        """The compressed calls, by codec."""
         return add_up(item for each in self.ranks.values() for item in each.codecs.items())
 
     @property
     def links(self) -> dict[tuple[int, int], Link]:
-        """By rank and peer."""
+        """What has passed over links, by rank and peer."""
         return {
             (rank, peer): link
             for rank, each in self.ranks.items()
@@ -54,18 +57,22 @@ class Stats(Struct, frozen=True):
 
     @property
     def to_host(self) -> Transfers:
+        """The copies from GPUs."""
         return sum((each.to_host for each in self.ranks.values()), Transfers())
 
     @property
     def to_device(self) -> Transfers:
+        """The copies to GPUs."""
         return sum((each.to_device for each in self.ranks.values()), Transfers())
 
     @property
     def bytes_paged_in(self) -> int:
+        """The offloaded state that was fetched."""
         return sum(each.bytes_paged_in for each in self.ranks.values())
 
     @property
     def bytes_paged_out(self) -> int:
+        """The offloaded state that was put away."""
         return sum(each.bytes_paged_out for each in self.ranks.values())
 
     @property
@@ -77,19 +84,23 @@ class Stats(Struct, frozen=True):
 
     @property
     def training(self) -> TrainingStats | None:
+        """A trainer's steps, or None if there has been none."""
         known = (each.training for each in self.ranks.values() if each.training is not None)
         return max(known, key=lambda training: training.steps, default=None)
 
     @property
     def failures(self) -> int:
+        """How many ranks have been lost."""
         return max((each.failures for each in self.ranks.values()), default=0)
 
     @property
     def replacements(self) -> int:
+        """How many have been replaced."""
         return max((each.replacements for each in self.ranks.values()), default=0)
 
     @property
     def recoveries(self) -> tuple[Recovery, ...]:
+        """The latest losses and arrivals."""
         return max((each.recoveries for each in self.ranks.values()), key=len, default=())
 
     @property
@@ -99,7 +110,8 @@ class Stats(Struct, frozen=True):
         return None if oldest is None else oldest.goodput
 
     def diagnose(self) -> Diagnosis:
-        """To name a straggler or an imbalance, it needs several ranks' figures."""
+        """Name what holds the job back. A straggler or an imbalance needs several ranks'
+        figures."""
         return diagnose(self.ranks)
 
     def since(self, earlier: Self) -> Self:
@@ -129,11 +141,12 @@ class Stats(Struct, frozen=True):
         return dict(_plain(whole | {"ranks": self.ranks}))
 
     def to_json(self) -> str:
+        """`to_dict()` as JSON."""
         return json.dumps(self.to_dict(), allow_nan=False)
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> Self:
-        """Of `to_dict`, or of parsed JSON."""
+        """Read what `to_dict()` gave, or parsed JSON."""
         try:
             return msgspec.convert(plain, cls, str_keys=True)
         except msgspec.ValidationError as error:

@@ -111,4 +111,5 @@ class Stopwatch:
 def _with(timing: Timing | None, seconds: float | None) -> Timing | None:
     if seconds is None:
         return timing
-    return Timing.of(seconds) if timing is None else timing + Timing.of(seconds)
+    call = Timing(1, seconds, seconds, seconds)
+    return call if timing is None else timing + call

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from actorcomm.actors.platform import this_thread
 from actorcomm.errors import ActorcommError, InvalidArgument, require_count, require_number
@@ -14,7 +14,7 @@ from actorcomm.protocol.job import Job
 from actorcomm.protocol.messages import Member
 from actorcomm.rank.connect import leave_open_connections
 from actorcomm.rank.venue import assigned_venue
-from actorcomm.spawning.program import as_program
+from actorcomm.spawning.program import ConnectOptions, as_program
 from actorcomm.testing.courier import PostOffice
 from actorcomm.testing.fabric import Fabric
 from actorcomm.testing.faults import Fault, Freeze, SetLink
@@ -46,18 +46,18 @@ class Result:
 
 def simulate(
     fn: Callable[..., Any],
-    ranks: int | Sequence[int],
+    n: int | Sequence[int],
     *,
     network: Network | None = None,
     faults: Iterable[Fault] = (),
     restarts: int = 3,
     seed: int = 0,
     time_limit: float = 3600.0,
-    **options: Any,
+    **options: Unpack[ConnectOptions],
 ) -> Result:
     """Run `fn` on every rank of a job in this process. The same seed gives the same run.
 
-    `ranks` is a count, or a count for each node. `fn` is blocking or async. It either takes a
+    `n` is a count of ranks, or one for each node. `fn` is blocking or async. It either takes a
     communicator, which `connect(**options)` opens, or takes nothing and connects by itself.
     A rank's uncaught exception is raised here, and so is `Stuck` at `time_limit` virtual seconds.
     """
@@ -67,7 +67,7 @@ def simulate(
         raise InvalidArgument(f"network must be an actorcomm.testing.Network; got {network!r}")
     if not isinstance(faults, Iterable):
         raise InvalidArgument(f"faults must be a list, such as [Kill(1, at=0.5)]; got {faults!r}")
-    nodes = _node_of_each(ranks)
+    nodes = _node_of_each(n)
     simulation = _Simulation(
         as_program(fn, options, "simulate"),
         Job(len(nodes), require_count("restarts", restarts, 0), nodes),
@@ -109,7 +109,7 @@ def _node_of_each(ranks: object) -> list[int]:
     if isinstance(ranks, Iterable) and not isinstance(ranks, str):
         counts = [require_count("each node's count of ranks", count, 1) for count in ranks]
     else:
-        counts = [require_count("ranks", ranks, 1)]
+        counts = [require_count("the number of ranks", ranks, 1)]
     if not 1 <= sum(counts) <= MAX_RANKS:
         raise InvalidArgument(f"a job has 1 to {MAX_RANKS} ranks; got {sum(counts)}")
     return [node for node, count in enumerate(counts) for _ in range(count)]

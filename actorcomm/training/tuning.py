@@ -15,10 +15,11 @@ WORTHWHILE = 0.97  # of the time of an earlier candidate
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """What a trainer may change as it measures. None or an empty list leaves that alone.
+    """For a trainer's `tune=`: what it may change as it measures. None or an empty list leaves that
+    alone.
 
-    The size of a micro-batch moves within its bounds, once in `every` steps, until `utilisation`
-    of the memory is in use. Each of the `codecs` and `bucket_bytes` is tried for `trial_steps`.
+    The size of a micro-batch moves within its bounds, once in `every` steps, until `utilisation` of
+    the memory is in use. Each of the `codecs` and `bucket_bytes` is tried for `trial_steps`.
     """
 
     micro_batch: tuple[int, int] | None = (8, 128)

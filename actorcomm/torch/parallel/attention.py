@@ -137,7 +137,7 @@ class SplitAttention(SplitLayer):
         if average_attn_weights:
             weights = collectives.all_reduce_forward(weights.sum(1), self._axis) / self.num_heads
         else:
-            weights = collectives.join(weights, self._axis, 1, self._counts)
+            weights = collectives.join(weights, self._axis, 1, sizes=self._counts)
         return y, weights if is_batched else weights[0]
 
     def _project(self, *inputs: Any) -> list[Any]:

@@ -34,13 +34,13 @@ def all_reduce_backward(x: Any, over: Over) -> Any:
     return _apply(peers, x, _same, partial(_sum, peers))
 
 
-def split(x: Any, over: Over, dim: int = 0, sizes: Sizes = None) -> Any:
+def split(x: Any, over: Over, dim: int = 0, *, sizes: Sizes = None) -> Any:
     """This rank's part of the shared `x`. Backward is `join`."""
     how = _dividing(x, over, dim, sizes)
     return _apply(how[0], x, partial(_take, *how), partial(_gather, *how))
 
 
-def join(x: Any, over: Over, dim: int = 0, sizes: Sizes = None) -> Any:
+def join(x: Any, over: Over, dim: int = 0, *, sizes: Sizes = None) -> Any:
     """The ranks' parts end to end, as a shared tensor. Backward is `split`.
 
     Parts of different lengths need `sizes`: each rank's, or their total if `split` made them.
@@ -49,13 +49,13 @@ def join(x: Any, over: Over, dim: int = 0, sizes: Sizes = None) -> Any:
     return _apply(how[0], x, partial(_gather, *how), partial(_take, *how), is_shared=True)
 
 
-def all_gather(x: Any, over: Over, dim: int = 0, sizes: Sizes = None) -> Any:
+def all_gather(x: Any, over: Over, dim: int = 0, *, sizes: Sizes = None) -> Any:
     """As `join`, but for each rank's own use. So backward is `reduce_scatter`."""
     how = _joining(x, over, dim, sizes)
     return _apply(how[0], x, partial(_gather, *how), partial(_scatter_sum, *how))
 
 
-def reduce_scatter(x: Any, over: Over, dim: int = 0, sizes: Sizes = None) -> Any:
+def reduce_scatter(x: Any, over: Over, dim: int = 0, *, sizes: Sizes = None) -> Any:
     """This rank's part of the sum of the ranks' own `x`. Backward is `all_gather`."""
     how = _dividing(x, over, dim, sizes)
     return _apply(how[0], x, partial(_scatter_sum, *how), partial(_gather, *how))
@@ -65,6 +65,7 @@ def all_to_all(
     x: Any,
     over: Over,
     dim: int = 0,
+    *,
     sizes: Sizes = None,
     received: Sequence[int] | None = None,
 ) -> Any:

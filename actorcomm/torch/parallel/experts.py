@@ -93,8 +93,8 @@ class MixtureOfExperts(nn.Module):  # type: ignore[misc]
         taken = coming.sum(1).tolist()
         if torch.is_grad_enabled() and not rows.requires_grad:
             rows.requires_grad_()  # Peers may need this rank in backward, whatever it needs itself.
-        results = self._compute(all_to_all(rows, axis, 0, given, taken), coming)
-        results = all_to_all(results, axis, 0, taken, given)
+        results = self._compute(all_to_all(rows, axis, sizes=given, received=taken), coming)
+        results = all_to_all(results, axis, sizes=taken, received=given)
         if results.requires_grad:
             results.register_hook(partial(_unless_weightless, self._mesh))
         return results

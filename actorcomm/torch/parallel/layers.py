@@ -97,7 +97,7 @@ class ColumnLinear(_SplitLinear):
         if not self._joins:
             return y
         by_rank = [*zip(*self._blocks, strict=True)]
-        y = collectives.join(y, self._axis, -1, [*map(sum, by_rank)])
+        y = collectives.join(y, self._axis, -1, sizes=[*map(sum, by_rank)])
         if (count := len(self._blocks)) == 1:
             return y
         pieces = y.split([*itertools.chain(*by_rank)], -1)
@@ -127,7 +127,7 @@ class RowLinear(_SplitLinear):
                 "give it a whole input and split=True."
             )
         if self._splits:
-            x = collectives.split(x, self._axis, -1, self._parts)
+            x = collectives.split(x, self._axis, -1, sizes=self._parts)
         y = collectives.all_reduce_forward(self._multiply(x), self._axis)
         return y if self.bias is None else y + self.bias.to(y.dtype)  # which autocast may have set
 

@@ -66,15 +66,15 @@ def test_edges_of_shape_and_type():
             parallel.join(rows, comm)
         with pytest.raises(ac.Mismatch, match="float64"):
             parallel.join(torch.ones(1, dtype=float if comm.rank else None), comm)
-        for words, arguments in {
+        for words, (*arguments, sizes) in {
             "must add up to 4": (torch.ones(4), comm, 0, [1, 1, 1]),
             "each of 3 ranks": (torch.ones(4), comm, 0, [2, 2]),
-            "dim must be": (torch.ones(4), comm, 1),
-            "such as mesh.tensor": (torch.ones(4), parallel.Mesh(comm, tensor=3)),
-            "torch tensor": ([1.0], comm),
+            "dim must be": (torch.ones(4), comm, 1, None),
+            "such as mesh.tensor": (torch.ones(4), parallel.Mesh(comm, tensor=3), None),
+            "torch tensor": ([1.0], comm, None),
         }.items():
             with pytest.raises(ac.InvalidArgument, match=words):
-                parallel.split(*arguments)
+                parallel.split(*arguments, sizes=sizes)
 
     simulate(run, 3)
 
