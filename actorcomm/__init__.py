@@ -1,10 +1,8 @@
 """Collective communication and distributed training that keep going when a rank dies."""
 
-import gc
-import importlib
 from typing import TYPE_CHECKING
 
-from actorcomm import errors
+from actorcomm import _lazy, errors
 
 if TYPE_CHECKING:
     from actorcomm import compression, optim
@@ -66,51 +64,6 @@ if TYPE_CHECKING:
     from actorcomm.training.tensorboard import TensorBoard
     from actorcomm.training.trainer import ArrayTrainer, Step
     from actorcomm.training.tuning import Tuning
-else:
-    # Names load on first use: a node needs no arrays, and every job waits for its node to start.
-    _PACKAGES = ("compression", "optim", "ray", "testing")
-    _HOMES = {
-        "ArrayTrainer": "training.trainer",
-        "Call": "comm.plan",
-        "Communicator": "rank.communicator",
-        "Diagnosis": "telemetry.diagnosis",
-        "FederatedAveraging": "training.sites.arrays",
-        "LocalSGD": "training.sites.arrays",
-        "LossScale": "optim.scaling",
-        "Operation": "comm.operation",
-        "Plan": "comm.plan",
-        "Round": "training.sites.arrays",
-        "Stats": "telemetry.stats",
-        "Step": "training.trainer",
-        "TensorBoard": "training.tensorboard",
-        "Tuning": "training.tuning",
-        "attach": "cluster.attachment",
-        "connect": "rank.connect",
-        "has_checkpoint": "storage",
-        "message": "cluster.registry",
-        "spawn": "spawning.local",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name in _PACKAGES:
-            return importlib.import_module(f"actorcomm.{name}")
-        if name not in __all__:
-            raise AttributeError(f"module 'actorcomm' has no attribute {name!r}")
-        home = _HOMES.get(name, "errors" if hasattr(errors, name) else "actors")
-        was_collecting = gc.isenabled()
-        gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
-        try:
-            globals()[name] = getattr(importlib.import_module(f"actorcomm.{home}"), name)
-        finally:
-            if not gc.get_freeze_count():  # This makes all objects old, without a look at each.
-                gc.freeze()
-                gc.unfreeze()
-            if was_collecting:
-                gc.enable()
-        return globals()[name]
-
-    def __dir__() -> list[str]:
-        return sorted({*__all__, *_PACKAGES})
 
 
 __all__ = [
@@ -173,3 +126,30 @@ __all__ = [
     "run",
     "spawn",
 ]
+
+if not TYPE_CHECKING:
+    # A node needs no arrays, and every job waits for its node to start.
+    _HOMES = {
+        **{name: "errors" if hasattr(errors, name) else "actors" for name in __all__},
+        **{package: package for package in ("compression", "optim", "ray", "testing")},
+        "ArrayTrainer": "training.trainer",
+        "Call": "comm.plan",
+        "Communicator": "rank.communicator",
+        "Diagnosis": "telemetry.diagnosis",
+        "FederatedAveraging": "training.sites.arrays",
+        "LocalSGD": "training.sites.arrays",
+        "LossScale": "optim.scaling",
+        "Operation": "comm.operation",
+        "Plan": "comm.plan",
+        "Round": "training.sites.arrays",
+        "Stats": "telemetry.stats",
+        "Step": "training.trainer",
+        "TensorBoard": "training.tensorboard",
+        "Tuning": "training.tuning",
+        "attach": "cluster.attachment",
+        "connect": "rank.connect",
+        "has_checkpoint": "storage",
+        "message": "cluster.registry",
+        "spawn": "spawning.local",
+    }
+    __getattr__, __dir__ = _lazy.offer(__name__, _HOMES)

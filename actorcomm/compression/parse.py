@@ -1,21 +1,12 @@
 """Codecs as strings, such as "topk:fraction=0.01"."""
 
 import dataclasses
+import functools
 
-from actorcomm.compression.adaptive import Adaptive
+from actorcomm import compression
 from actorcomm.compression.codec import Builtin, Codec
-from actorcomm.compression.halves import BF16, FP16
-from actorcomm.compression.powersgd import PowerSGD
-from actorcomm.compression.quantize import OneBit, Quantize
-from actorcomm.compression.randomk import RandomK
-from actorcomm.compression.sparse import Threshold, TopK
 from actorcomm.errors import InvalidArgument
 
-_KINDS: tuple[type[Builtin], ...] = (
-    *(FP16, BF16, TopK, RandomK, Threshold),
-    *(Quantize, OneBit, PowerSGD, Adaptive),
-)
-_BY_NAME = {kind._name: kind for kind in _KINDS}
 _WORDS = {"true": True, "false": False}
 FORMS = (
     *("fp16", "bf16", "topk:fraction=0.01", "topk:k=1000", "randomk:fraction=0.01"),
@@ -40,7 +31,7 @@ def _parse(codec: object) -> Codec:
     if not isinstance(codec, str):
         raise InvalidArgument("it is neither a string nor an instance of a codec")
     name, _, settings = codec.lower().partition(":")
-    if (kind := _BY_NAME.get(name.strip())) is None:
+    if (kind := _kinds().get(name.strip())) is None:
         raise InvalidArgument("there is none of that name")
     known, options = [field.name for field in dataclasses.fields(kind)], {}
     for setting in filter(str.strip, settings.split(",")):
@@ -51,6 +42,12 @@ def _parse(codec: object) -> Codec:
             raise InvalidArgument(f"it sets {option} twice")
         options[option] = _value(value)
     return kind(**options)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _kinds() -> dict[str, type[Builtin]]:
+    offered = (getattr(compression, name) for name in compression.__all__)
+    return {kind._name: kind for kind in offered if issubclass(kind, Builtin)}
 
 
 def _value(text: str) -> object:
