@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 
+LEFT = "left the job"  # the cause of a departure in good order
+
 
 class ActorcommError(Exception):
     """The base of every error that actorcomm raises."""
@@ -51,10 +53,10 @@ class MembershipChanged(ActorcommError):
         operation, causes = self.args
         # Causes are kept in the order in which they happened, so the first one is read first.
         why = "; ".join(f"rank {rank} {cause}" for rank, cause in causes.items())
-        return (
-            f"{operation} did not commit: {why}. Its buffers are untouched. "
-            "Call sync() to go on with the remaining ranks."
-        )
+        advice = "To go on with the remaining ranks, catch this error and call sync()."
+        if set(causes.values()) == {LEFT}:
+            advice = f"Check that all ranks make the same calls. {advice}"
+        return f"{operation} did not commit: {why}. Its buffers are untouched. {advice}"
 
 
 class Drained(SystemExit):

@@ -12,6 +12,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    # Narrower lines would cut the commands' summaries short.
+    context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 100},
 )
 
 

@@ -64,13 +64,16 @@ class Console:
         if log_dir is not None:
             from actorcomm.node.log_files import LogFiles  # Its imports would delay every job.
 
-            self._files = LogFiles(log_dir, node, lambda text: self.say(text, logging.WARNING))
+            self._files = LogFiles(log_dir, node, self.warn)
         start_thread(self._write_notices)
 
     def say(self, text: str, level: int = logging.INFO) -> None:
         """A notice, which the handlers of its logger get too."""
         self.show(text, logging.getLevelName(level), NOTICES)
         self._for_handlers.publish(text, level)
+
+    def warn(self, text: str) -> None:
+        self.say(text, logging.WARNING)
 
     def show(self, text: str, level: str, logger: str) -> None:
         """Waits until written, unless output is stuck, so a cause stands above its effects."""

@@ -106,7 +106,7 @@ class Delegate:
                 break
             if waited >= CALL_BACK_S and not (self._calls_back or has_warned):
                 has_warned = True
-                self._obey(Say(f"so far, {unreached}"))
+                self._obey(Say(f"so far, {unreached}", is_warning=True))
             was_called_back, calls_answered = self._calls_back > calls_answered, self._calls_back
             application = Application(job, self._token, address, joining, was_called_back)
             self._trunks.send(_SPONSOR, sponsor, application)
@@ -217,7 +217,7 @@ class Delegate:
             if replica is None or not replica.leads or message.job != self._invitation.job:
                 return NO_JOB.reason
             if objection := replica.admit(message):
-                self._obey(Say(f"turned away a node: {objection}"))
+                self._obey(Say(f"turned away a node: {objection}", is_warning=True))
             return objection
         if message.to != self._token:  # It is for an earlier life of this node.
             return NO_JOB.reason

@@ -90,7 +90,7 @@ class JobRunner:
         self.loop = asyncio.get_running_loop()
         if self._gate is not None:
             gate.answer = gate.own_answer
-        self.traces = TraceDesk(keys.secret, self._other_gates, self._console.say)
+        self.traces = TraceDesk(keys.secret, self._other_gates, self._console.warn)
         if self.options.trace is not None:
             self.traces.open(self.options.trace)
 

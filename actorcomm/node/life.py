@@ -74,9 +74,9 @@ class Life:
     async def _open(self, stack: contextlib.AsyncExitStack) -> None:
         setup, options, say = self._setup, self._setup.options, self._setup.console.say
         keys, address = Keys(setup.secret), setup.address_from_here
-        gate = Gate(keys, setup.listener, options.line_timeout, say)
+        gate = Gate(keys, setup.listener, options.line_timeout, setup.console.warn)
         stack.callback(gate.close)
-        mesh = Mesh(setup.name, keys, gate, options.join, options.line_timeout, say)
+        mesh = Mesh(setup.name, keys, gate, options.join, options.line_timeout, setup.console.warn)
         stack.push_async_callback(mesh.close)
         stack.enter_context(open_beacon(setup.secret, address))
         if self._job is not None:

@@ -109,13 +109,13 @@ class Participant(Actor[Event | Order | CutOff | Again]):
                 number = self._interrupted_by
                 self._end = _stopped(number) if number and isinstance(message, Again) else message
                 self.stop()
-            case Say(text):
+            case Say(text, is_warning):
                 self._traces.note(text)
-                self._console.say(text)
+                (self._console.warn if is_warning else self._console.say)(text)
             case Interrupted(number) if not self._is_seated:
                 self._post(_stopped(number))
             case CutOff() if place is not None:
-                self._console.say(message.why)
+                self._console.warn(message.why)
                 place.ranks.cut_off(message)
                 if message.is_evicted or self._interrupted_by:
                     self.spawn(self._end_after_ranks(place, Again(True)))
@@ -269,7 +269,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         invitation = Invitation(
             terms.job, interface, terms.min_ranks, terms.restarts, advertised, told
         )
-        arbiter = Arbiter(self._register, terms.job, console.say) if self._register else None
+        arbiter = Arbiter(self._register, terms.job, console.warn) if self._register else None
         delegate = Delegate(
             options, keys, gate, invitation, founders_host, self._peers, self._post, arbiter
         )
@@ -301,7 +301,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         if gate is None and not options.join and options.etcd is None:
             return None
         listener = listen_for_payloads(interface, options.advertise, options.ports)
-        own = Gate(self._keys, listener, options.line_timeout, self._console.say)
+        own = Gate(self._keys, listener, options.line_timeout, self._console.warn)
         self._stack.callback(own.close)
         own.on_line = self._on_line  # The other hosts' `status` and traces come here.
         if gate is not None:

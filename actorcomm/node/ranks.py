@@ -217,7 +217,7 @@ class Ranks:
         try:
             process = self._start(ticket, variables, exited)
         except OSError as error:
-            self._console.say(f"cannot start rank {member.rank}: {error}")
+            self._console.warn(f"cannot start rank {member.rank}: {error}")
             exited(CANNOT_EXECUTE)
         else:
             self._processes[member] = process
@@ -259,7 +259,7 @@ class Ranks:
         self._send(member, messages.Hurry())
         await asyncio.sleep((seconds - waited) / 2)
         if member in self._processes:
-            self._console.say(
+            self._console.warn(
                 f"killing rank {member.rank}, which has not ended {seconds:g} s after SIGTERM; "
                 "raise --shutdown to give it longer to drain"
             )

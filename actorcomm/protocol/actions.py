@@ -25,6 +25,7 @@ class Terminate(Message, frozen=True):
 
 class Say(Message, frozen=True):
     text: str
+    is_warning: bool = False  # Something has gone wrong, though the job may go on.
 
 
 class Retire(Message, frozen=True):

@@ -183,7 +183,7 @@ class Coordinator:
                 "For a script that was written for torchrun, add --restart-all, or "
                 "in Python restart_all=True"
             )
-            self._tell_all(Say(advice))
+            self._tell_all(Say(advice, is_warning=True))
 
     def _join(self, node: int, joining: events.Joining) -> None:
         objection = self.objection(joining)
@@ -239,7 +239,8 @@ class Coordinator:
         """False if the job is over."""
         if job.exit_code:
             if self._restarts_used >= self._restarts:
-                self._tell_all(Say(f"the ranks do not start again: --restarts is {self._restarts}"))
+                notice = f"the ranks do not start again: --restarts is {self._restarts}"
+                self._tell_all(Say(notice, is_warning=True))
                 return False
             self._restarts_used += 1
             count = f"{self._restarts_used} of {self._restarts}"
@@ -266,7 +267,7 @@ class Coordinator:
             f"{self._name(node)} is lost: it has ended, or was silent for {self.node_timeout:g} s"
         )
         self._remove(node)
-        self._tell_all(Say(notice))
+        self._tell_all(Say(notice, is_warning=True))
         if self.job is None:
             self._say_who_is_missing()
         else:

@@ -293,7 +293,7 @@ class Job:
         process.failure = Failure(member, cause, process.session, view, crashed)
         process.failure.replaceable = not process.has_left
         self.failures = [*without_old_ones(self.failures), process.failure]
-        return [] if self.stopping else [Say(f"rank {member.rank} {cause}")]
+        return [] if self.stopping else [Say(f"rank {member.rank} {cause}", is_warning=True)]
 
     def _replace(self) -> list[Action]:
         actions: list[Action] = []
@@ -308,7 +308,8 @@ class Job:
             if self.nodes[rank] in self._closed_nodes:
                 continue
             if self._restarts_used[rank] >= self.restarts:
-                actions.append(Say(f"rank {rank} is not replaced: --restarts is {self.restarts}"))
+                notice = f"rank {rank} is not replaced: --restarts is {self.restarts}"
+                actions.append(Say(notice, is_warning=True))
                 continue
             self._restarts_used[rank] += 1
             failure.replaced = True
@@ -358,7 +359,7 @@ class Job:
             f"the link between {name_ranks(sorted([member.rank, news.peer]))} broke; "
             f"{news.operation} starts again (retry {news.retries + 1} of {MAX_RETRIES})"
         )
-        return [Say(notice), *membership.renew(news.view)]
+        return [Say(notice, is_warning=True), *membership.renew(news.view)]
 
     def _wedged(
         self, member: Member, membership: Membership, news: messages.Wedged
@@ -391,4 +392,4 @@ class Job:
         if not absent or not session.stalls.is_news(stall):
             return []
         who = name_ranks(member.rank for member in absent)
-        return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}")]
+        return [Say(f"{stall.operation} has waited {stall.seconds:g} s for {who}", is_warning=True)]

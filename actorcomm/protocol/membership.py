@@ -154,7 +154,8 @@ class Membership:
         if ready < self._floor and not is_urgent:
             is_news, self.awaited_door = self.awaited_door is None, door
             count = f"{len(self.view.members)} of {self._floor} ranks (--min-ranks)"
-            return [Say(f"waiting for more ranks: the job has {count}")] if is_news else []
+            notice = Say(f"waiting for more ranks: the job has {count}", is_warning=True)
+            return [notice] if is_news else []
         # The members wait for a new view, so they get one even if the newcomer has died since.
         change, actions = self._begin_change()
         change.door = door

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.arrays.device_names import parse_device
@@ -78,6 +79,14 @@ class Connection:
         self._entrance: Entrance = FromEnvironment(settings.terms.transport, settings.op_timeout)
         self._tree: RankTree | None = None
         self._held = contextlib.ExitStack()  # what goes when the tree has stopped
+
+    if not TYPE_CHECKING:  # A type checker would then allow any attribute.
+
+        def __getattr__(self, name: str) -> object:
+            raise AttributeError(
+                f"the result of connect() has no attribute {name!r}. To get the communicator, "
+                "write `with ac.connect() as comm:`"
+            )
 
     def __enter__(self) -> Communicator:
         tree = self._begin()

@@ -265,7 +265,15 @@ def _describe(error: BaseException) -> str:
     """The error's first line, and where the user's code met it."""
     text = describe_reason(error).splitlines()[0][:MAX_CAUSE_CHARACTERS]
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not frame.f_code.co_filename.startswith(package):
-            return f"{text} ({os.path.basename(frame.f_code.co_filename)}:{line})"
-    return text
+    walk = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line) for frame, line in walk]
+    outside = [place for place in places if not place[0].startswith(package)]
+    if not outside:
+        return text
+    file, line = ([place for place in outside if not _is_library(place[0])] or outside)[-1]
+    return f"{text} ({os.path.basename(file)}:{line})"
+
+
+def _is_library(file: str) -> bool:
+    standard = os.path.dirname(traceback.__file__) + os.sep
+    return file.startswith((standard, "<frozen ")) or f"-packages{os.sep}" in file

@@ -51,8 +51,9 @@ def test_json_has_each_line_under_its_owner_and_files_have_the_same(jobs):
 
     assert find("hello from 1") == [(1, 0, "stdout", None, None), (1, 1, "stdout", None, None)]
     assert find("rank 1 was killed by SIGKILL") == [
-        (None, None, "stderr", "INFO", "actorcomm.node")
+        (None, None, "stderr", "WARNING", "actorcomm.node")
     ]
+    assert find("replacing rank 1 (restart 1 of 3)")[0][3] == "INFO"
     assert find('it broke\nValueError: a "b"\nc') == [(0, 0, "stderr", "ERROR", "actorcomm")]
     assert find("\\xff") == [(0, 0, "stdout", None, None)]
     for text in FORGED, "\u2028", "[node] x", "mine: handled":

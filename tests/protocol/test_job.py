@@ -275,7 +275,9 @@ def test_a_change_that_stalls_blames_the_rank_that_has_not_reported():
     job = Play().job
     job.exited(C, KILLED)
     job.receive(A, messages.Report(1, ()))
-    assert job.receive(A, stall(5, ())) == [Say("barrier has waited 5 s for rank 1")]
+    assert job.receive(A, stall(5, ())) == [
+        Say("barrier has waited 5 s for rank 1", is_warning=True)
+    ]
 
 
 def test_an_overdue_wait_for_one_rank_does_not_blame_those_who_are_just_answering_a_halt():

@@ -203,6 +203,18 @@ def test_after_leaving_operations_raise():
             late_call()
 
 
+def test_connect_without_with_says_what_to_write():
+    with pytest.raises(AttributeError, match=r"'rank'.*`with ac.connect\(\) as comm:`"):
+        ac.connect().rank  # noqa: B018
+
+
+def test_an_error_inside_a_library_is_placed_in_the_users_code():
+    with pytest.raises(ValueError, match="same shape"), ac.connect() as comm:
+        np.stack([np.ones(1), np.ones(2)])
+    with pytest.raises(ac.Disconnected, match=r"same shape \(test_connect.py:\d+\)"):
+        comm.barrier().wait()
+
+
 def test_a_rank_leaves_when_its_supervisor_gives_up(monkeypatch):
     monkeypatch.setitem(RANK_DEFAULTS, "max_restarts", 0)
     with ac.connect() as comm:
