@@ -4,6 +4,7 @@ A view is numpy's on the host, and CuPy's on the GPU.
 """
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,13 @@ def _view_on_gpu(value: Any, index: int, what: str) -> Array:
             f"{what} is on cuda:{index}, and this rank's device is cuda:{gpu.index}. "
             "Put it on comm.device, or name its device in connect(device=...)."
         )
-    with gpu.current():  # DLPack orders CuPy's current stream after the array's own.
-        array: Array = value if is_cupys(value) else gpu.cupy.from_dlpack(value)
+    if is_cupys(value):
+        return value  # type: ignore[no-any-return]
+    # torch exports only from its own current device. In a thread that has not chosen one, that
+    # stays 0 whatever CuPy sets.
+    torchs = sys.modules["torch"].cuda.device(index) if is_tensor(value) else nullcontext()
+    with gpu.current(), torchs:  # DLPack orders CuPy's current stream after the array's own.
+        array: Array = gpu.cupy.from_dlpack(value)
         return array
 
 

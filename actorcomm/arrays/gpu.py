@@ -57,6 +57,20 @@ class Gpu:
             if had_one:
                 cuda.Device(before).use()
 
+    @contextlib.contextmanager
+    def on(self, stream: Any) -> Iterator[None]:
+        """Queue this thread's work there for a while.
+
+        The end of CuPy's own `with stream` forgets a stream that `use()` had made current.
+        """
+        with self.current():
+            before = self.cupy.cuda.get_current_stream()
+            stream.use()
+            try:
+                yield
+            finally:
+                before.use()
+
     def enter(self) -> None:
         """Make this thread one of the rank's workers, for good."""
         self.cupy.cuda.Device(self.index).use()
@@ -128,6 +142,14 @@ class Gpu:
                 oldest = self._cooling.popleft()
             self._cooling.appendleft(oldest)
 
+    def release_pools(self) -> None:
+        """Give back what CuPy and torch keep for reuse, since neither can take the other's."""
+        self.release_cooled()
+        with self.current():
+            self.cupy.get_default_memory_pool().free_all_blocks()
+        if (torchs := _torchs_cuda()) is not None:
+            torchs.empty_cache()
+
     def view(self, dense: Any, start: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """Another array in the same memory, from that byte on."""
         with self.current():
@@ -162,7 +184,7 @@ class Gpu:
         except MemoryError:
             for event in [event for _, events in self._cooling.copy() for event in events]:
                 event.synchronize()
-        self.release_cooled()
+        self.release_pools()
         return self.cupy.cuda.alloc(nbytes)
 
     def _cross(self, target: int, source: int, nbytes: int, kind: int) -> float:
@@ -176,9 +198,14 @@ class Gpu:
             return time.perf_counter() - began
 
     def _streams_here(self) -> dict[int, Any]:
-        cuda, torch = self.cupy.cuda, sys.modules.get("torch")
+        cuda = self.cupy.cuda
         streams = [cuda.get_current_stream()]
-        # Another thread may be half way through importing torch.
-        if torch is not None and hasattr(torch, "cuda") and torch.cuda.is_initialized():
-            streams.append(cuda.Stream.from_external(torch.cuda.current_stream(self.index)))
+        if (torchs := _torchs_cuda()) is not None:
+            streams.append(cuda.Stream.from_external(torchs.current_stream(self.index)))
         return {stream.ptr: stream for stream in streams}
+
+
+def _torchs_cuda() -> Any:
+    """`torch.cuda`, if it is in use. Another thread may be half way through importing torch."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None

@@ -42,12 +42,10 @@ def view_of(tensor: Any, name: str) -> Array:
     return as_array(as_real(tensor.detach()), name)
 
 
-@contextlib.contextmanager
-def on_torchs_stream(device: Any) -> Iterator[None]:
+def on_torchs_stream(device: Any) -> contextlib.AbstractContextManager[None]:
     """Meanwhile, CuPy queues its work where torch does."""
     gpu = this_rank.require()
-    with gpu.current(), gpu.cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
-        yield
+    return gpu.on(gpu.cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)))
 
 
 def check_model(model: Any) -> Any:

@@ -5,7 +5,6 @@ import gc
 import logging
 import math
 import os
-import sys
 from collections.abc import Mapping
 
 from actorcomm.actors.platform import this_thread
@@ -45,11 +44,7 @@ def release(pool: BufferPool) -> None:
     pool.release_idle(older_than_s=0)
     _trim_heap(0)
     if (gpu := this_rank.gpu) is not None:
-        with gpu.current():
-            gpu.release_cooled()
-            gpu.cupy.get_default_memory_pool().free_all_blocks()
-        if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        gpu.release_pools()
 
 
 class Churn:

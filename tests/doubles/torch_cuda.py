@@ -7,13 +7,16 @@ below: anything else raises, and there is no autograd.
 import contextlib
 import operator
 import threading
+from typing import TypeVar
 
 import ml_dtypes
 import numpy as np
 import torch
 
 import cupy
-from cupy import _dlpack
+from cupy import _dlpack, _machine
+
+T = TypeVar("T")
 
 _on_host = {"to": torch.Tensor.to, "from_dlpack": torch.from_dlpack}
 _DESCRIBING = """dtype shape ndim layout requires_grad requires_grad_ is_sparse is_leaf grad size
@@ -23,11 +26,13 @@ _DESCRIBING = """dtype shape ndim layout requires_grad requires_grad_ is_sparse 
 class _Thread(threading.local):
     def __init__(self):
         self.streams = {}
+        self.deferred = None  # a device that torch takes for current, though it is not
 
 
 _thread = _Thread()
 _made = []  # torch never destroys a stream.
 _is_initialized = False
+cache = []  # arrays that stand for what torch's allocator keeps
 
 
 def install():
@@ -35,10 +40,9 @@ def install():
     cuda.is_available, cuda.is_initialized = cupy.cuda.is_available, lambda: _is_initialized
     cuda.device_count = lambda: runtime.getDeviceCount() if cuda.is_available() else 0
     # The two libraries share a thread's current device, but not its current stream.
-    cuda.set_device = lambda device: runtime.setDevice(_index(device))
-    cuda.current_device = lambda: _index(None)
-    cuda.device = lambda device: cupy.cuda.Device(_index(device))
-    cuda.synchronize = lambda device=None: cuda.device(device).synchronize()
+    cuda.set_device, cuda.device, cuda.current_device = _set_device, _guard, lambda: _index(None)
+    cuda.synchronize = lambda device=None: cupy.cuda.Device(_index(device)).synchronize()
+    cuda.empty_cache, torch.futures.Future = cache.clear, Future
     cuda.Stream, cuda.current_stream, cuda.stream = Stream, current_stream, stream
     torch.from_dlpack = torch.utils.dlpack.from_dlpack = _from_dlpack
     torch.Tensor.to = _to
@@ -49,13 +53,45 @@ def _index(device):
     global _is_initialized
     _is_initialized = True
     index = device if isinstance(device, int | None) else torch.device(device).index
+    index = _thread.deferred if index is None else index
     return cupy.cuda.get_device_id() if index is None else index
+
+
+def _set_device(device):
+    cupy.cuda.runtime.setDevice(_index(device))
+    _thread.deferred = None
+
+
+@contextlib.contextmanager
+def _guard(device):
+    """It is around every operation. To go back to a device without a context would make one."""
+    before = _index(None)
+    _set_device(device)
+    try:
+        yield
+    finally:
+        if before in _machine.contexts:
+            _set_device(before)
+        else:
+            _thread.deferred = before
+
+
+class Future(torch.futures.Future[T]):
+    def __init__(self, *, devices=None):
+        super().__init__()
+        self._devices = {*(devices or ())}
+
+    def set_result(self, result):
+        tensors = filter(_is_ours, result) if isinstance(result, list) else ()
+        if not self._devices.issuperset(each.device for each in tensors):
+            _machine.record_misuse("a future holds CUDA tensors, and orders no streams for them")
+        super().set_result(result)
 
 
 class Stream:
     def __init__(self, device=None, *, _null=False):
         self.device = torch.device("cuda", _index(device))
-        with cupy.cuda.Device(self.device.index):
+        with contextlib.nullcontext() if _null else _guard(self.device):
             self._stream = cupy.cuda.Stream(null=_null, non_blocking=True)
         self.cuda_stream = self._stream.ptr
         if not _null:
@@ -79,8 +115,13 @@ class Stream:
 
     @contextlib.contextmanager
     def _working(self):
-        with cupy.cuda.Device(self.device.index), self._stream:
-            yield
+        with _guard(self.device):
+            cupys = cupy.cuda.get_current_stream()
+            self._stream.use()
+            try:
+                yield
+            finally:
+                cupys.use()
 
 
 def current_stream(device=None):
@@ -92,7 +133,7 @@ def stream(chosen):
     index = chosen.device.index
     before, _thread.streams[index] = current_stream(index), chosen
     try:
-        with cupy.cuda.Device(index):
+        with _guard(index):
             yield
     finally:
         _thread.streams[index] = before

@@ -1,5 +1,7 @@
 """What is particular to GPU arrays: where results lie, streams, numerics, and the bus."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -215,6 +217,15 @@ def with_tensors(comm, is_real):
         total = [1, 3, 5, 7, 9, 11]
         got = [each.cpu().tolist() for each in (*results, x)]
         assert got == [total, rows, rows[1], rows[ring[1]], total]
+    with ThreadPoolExecutor(1) as elsewhere:  # There, torch's current device is 0.
+        assert elsewhere.submit(lambda: comm.all_reduce(x + x).wait()).result()[5].item() == 44
+    if not is_real:
+        import cupy
+
+        x = torch.ones(1 << 18).to(device)
+        torch_cuda.cache.append(cupy.empty(1 << 20))
+        (pool := cupy.get_default_memory_pool()).set_limit(size=pool.used_bytes())
+        assert comm.all_reduce(x).wait()[7].item() == 2
     return comm.stats().to_host.bytes
 
 

@@ -44,7 +44,7 @@ def delivering(operation: Operation[Any], deliver: Callable[[Any], object]) -> O
 def _after(marks: Sequence[Any], deliver: Callable[[Any], object], result: Any) -> object:
     """After the caller's kernels, and complete for whichever stream reads it."""
     gpu = this_rank.require()
-    with gpu.current(), gpu.stream:
+    with gpu.on(gpu.stream):
         for mark in marks:
             gpu.stream.wait_event(mark)
         value = deliver(result)

@@ -1,9 +1,11 @@
 """The handle that torch's calls return."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,7 +63,9 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         if self._future is None:
-            outcome = torch.futures.Future()
+            # Only if it knows the GPU does a waiter's stream follow the callbacks' kernels.
+            gpus = [*{each.device for each in self.outputs if each.is_cuda}]
+            outcome = torch.futures.Future(devices=gpus)
             # DDP would take an exception that was set for a tensor, and crash. One that was raised
             # in a callback it passes on.
             self._future = outcome.then(lambda done: done.value())
@@ -69,7 +73,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._watch(operation)
                 if not operation.done() and operation._meter is not None:
                     operation._meter.sees_waits = False  # They are in torch's C++.
-            self._settle(outcome)
+            self._settle(outcome, gpus)
         return self._future
 
     def _source_rank(self) -> int:
@@ -91,12 +95,15 @@ class Work(dist.Work):  # type: ignore[misc]
                     CallTimeout(f"the wait for {operation._name} timed out after {seconds:g} s")
                 )
 
-    def _settle(self, outcome: Any) -> None:
-        if (
-            pending := next((each for each in self.operations if not each.done()), None)
-        ) is not None:
-            when_done(pending, lambda: self._session.call_back(lambda: self._settle(outcome)))
-        elif (error := self.exception()) is None:
-            outcome.set_result(self.outputs)
-        else:
-            outcome.set_exception(error)
+    def _settle(self, outcome: Any, gpus: list[Any]) -> None:
+        pending = next((each for each in self.operations if not each.done()), None)
+        if pending is not None:
+            again = partial(self._settle, outcome, gpus)
+            when_done(pending, lambda: self._session.call_back(again))
+            return
+        # Callbacks run here, and have this thread's current device.
+        with torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext():
+            if (error := self.exception()) is None:
+                outcome.set_result(self.outputs)
+            else:
+                outcome.set_exception(error)

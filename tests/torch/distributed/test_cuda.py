@@ -3,10 +3,14 @@
 import torch
 import torch.distributed as dist
 
+from actorcomm.comm.operation import Operation
+from actorcomm.torch.distributed.delivery import delivering
 from tests.torch.distributed.forks import OURS, fork_ranks, world
 
 
 def make_calls(rank, size):
+    import cupy
+
     from tests.doubles import torch_cuda
 
     torch_cuda.install()
@@ -43,6 +47,17 @@ def make_calls(rank, size):
                 [[0, 1, 10, 11], [2, 3, 12, 13]][rank],
                 both[other],
             ]
+        own_stream = cupy.cuda.Stream(non_blocking=True).use()
+        delivering(Operation("done", contributors=(rank,)), lambda _: None).wait()
+        assert cupy.cuda.get_current_stream() == own_stream
+
+        def again(done):
+            dist.all_reduce(doubled := done.value()[0] + done.value()[0])
+            return doubled.tolist(), torch.cuda.current_device()
+
+        x = torch.tensor([1 + rank]).to(comm.device)
+        future = dist.all_reduce(x, async_op=True).get_future().then(again)
+        assert future.wait() == ([12], rank)
         return comm.device, comm.stats().to_host.bytes
 
 

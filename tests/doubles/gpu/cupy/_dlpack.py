@@ -29,7 +29,8 @@ def from_dlpack(array, *, device=None, copy=None):
     if kind != CUDA:
         raise BufferError("CPU arrays cannot be directly imported to CuPy.")
     stream = get_current_stream(index).ptr or _queues.LEGACY
-    source = array.__dlpack__(stream=stream, max_version=(1, 0)).array
+    with cupy.cuda.Device(index):
+        source = array.__dlpack__(stream=stream, max_version=(1, 0)).array
     memory = UnownedMemory(source.data.ptr, source.nbytes, source, index)
     shared = cupy.ndarray(source.shape, source.dtype, MemoryPointer(memory, 0), source.strides)
     return shared.copy() if copy else shared

@@ -11,7 +11,7 @@ _events = weakref.WeakValueDictionary()
 
 class _Current(threading.local):
     def __init__(self):
-        self.by_device, self.before = {}, []
+        self.by_device, self.entered = {}, []
 
 
 _current = _Current()
@@ -80,14 +80,15 @@ class Stream:
         return self.ptr
 
     def __enter__(self):
-        before = _machine.current_device(), get_current_stream()
         self.use()
-        _current.before.append(before)
+        _current.entered.append((_machine.current_device(), self))
         return self
 
     def __exit__(self, *exception):
-        device, stream = _current.before.pop()
-        _current.by_device[device] = stream
+        """As in CuPy, it goes back to the last `with`, and not to the last `use`."""
+        device, _ = _current.entered.pop()
+        outer = [stream for its, stream in _current.entered if its == device]
+        _current.by_device[device] = outer[-1] if outer else Stream.null
 
     def use(self):
         device = _machine.current_device()
