@@ -24,9 +24,9 @@ from actorcomm.training.stepping import Stepper
 ALL_REDUCE = "all-reduce"
 WARM_UP_CALLS = 100  # Python specialises a function anew once its class has changed.
 
-# Each way into the statistics that a healthy job takes, apart from `Meter.blocking`.
+# Each way into the statistics that a healthy job takes, apart from those that return a callable.
 ENTRIES = (
-    *((Meter, name) for name in ("count", "count_direct", "count_attempt", "span")),
+    *((Meter, name) for name in ("count", "count_attempt", "span")),
     *((Stopwatch, name) for name in ("begin_step", "enter")),
     (Stepper, "note_end"),
     (Gauges, "reading"),
@@ -37,10 +37,8 @@ def all_reduce_without_statistics():
     """A copy of `Channel.all_reduce` that neither reads the clock nor counts."""
     source = textwrap.dedent(inspect.getsource(Channel.all_reduce))
     for ours, bare in {
-        "ranks, began = reduction.pattern, party.ranks, self._now()": (
-            "ranks = reduction.pattern, party.ranks"
-        ),
-        "self._meter.count_direct(name, ALGORITHM, sent, began, transport)": "",
+        "began, header = self._now(), reduction.header": "header = reduction.header",
+        "count(began)": "",
         "pending), began)": "pending), self._now())",  # only when the peer is late
     }.items():
         if source.count(ours) != 1:
@@ -56,6 +54,7 @@ def bypasses():
     return {
         **dict.fromkeys(ENTRIES, lambda *arguments: None),
         (Meter, "blocking"): lambda meter: nothing,
+        (Meter, "direct_counter"): lambda *arguments: lambda began: None,
         (Channel, "all_reduce"): all_reduce_without_statistics(),
     }
 
@@ -84,7 +83,10 @@ class Timers:
             yield
             half(manager.__exit__, None, None, None)
 
-        return {**timed, (Meter, "blocking"): blocking}
+        def direct_counter(*arguments, make=Meter.direct_counter):
+            return self._timed("Meter.direct_counter", make(*arguments))
+
+        return {**timed, (Meter, "blocking"): blocking, (Meter, "direct_counter"): direct_counter}
 
     def _timed(self, name, function):
         def timed(*arguments):
@@ -148,6 +150,8 @@ def main(case, address):
 
         for order in line:
             with replaced(modes[order["mode"]]):
+                comm.barrier().wait()
+                comm._channel._party.directs.clear()  # They hold the last mode's counters.
                 before = operations()
                 work(warm_up)
                 timers.seconds.clear()

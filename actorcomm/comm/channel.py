@@ -10,10 +10,12 @@ from typing import Any
 
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.loops import DONE
 from actorcomm.arrays.values import NO_DATA
 from actorcomm.comm import exchanges
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.procedure import (
+    Direct,
     Finish,
     Party,
     Pending,
@@ -25,8 +27,9 @@ from actorcomm.comm.procedure import (
 )
 from actorcomm.comm.sequencer import Sequencer
 from actorcomm.errors import ActorcommError
+from actorcomm.schedules.pattern import Pattern
 from actorcomm.transports.base import Exchange, Move, Transport
-from actorcomm.transports.shm import ALGORITHM, SMALL_ALL_REDUCE_BYTES
+from actorcomm.transports.shm import ALGORITHM
 
 MAX_SHORTCUTS = 1024
 
@@ -49,18 +52,17 @@ class Channel(Sequencer):
             with self._driver:
                 transport, party = self._is_direct and self._transport, self._party
                 if transport and party and not self._queue and not (strict and self.standing.lost):
-                    pattern, ranks, began = reduction.pattern, party.ranks, self._now()
-                    if target is None and pattern.longest <= SMALL_ALL_REDUCE_BYTES:
-                        target = self.pool.empty(reduction.shape, reduction.dtype)
+                    began, header = self._now(), reduction.header
                     try:
-                        if target is not None and transport.attempt_bare(
-                            reduction.header, pattern, target, source
-                        ):
-                            value = target if finish is None else finish(target)
-                            sent = pattern.nbytes if len(ranks) > 1 else 0
-                            name = reduction.signature
-                            self._meter.count_direct(name, ALGORITHM, sent, began, transport)
-                            return Operation(name, value, ranks, sent, ALGORITHM)
+                        if direct := party.directs.get(header) or self._bind_sum(reduction):
+                            attempt, count, sent = direct
+                            if target is None:
+                                target = self.pool.empty(reduction.shape, reduction.dtype)
+                            if attempt(target, source) == DONE:
+                                value = target if finish is None else finish(target)
+                                count(began)
+                                name = reduction.signature
+                                return Operation(name, value, party.ranks, sent, ALGORITHM)
                         if transport.in_progress:
                             summand = Summand(reduction, source, target, finish)
                             return self._hand_over(_summing(summand, strict, pending), began)
@@ -95,9 +97,10 @@ class Channel(Sequencer):
 
             try:
                 target = self.pool.empty(shape, dtype)
-                if transport.attempt_bare(header, pattern, target, *sources):
+                direct = party.directs.get(header) or self._bind(name, header, pattern, sent)
+                if direct and direct[0](target, *sources) == DONE:
                     value = target if finish is None else finish(target)
-                    self._meter.count_direct(name, ALGORITHM, sent, began, transport)
+                    direct[1](began)
                     return Operation(name, value, party.ranks, sent, ALGORITHM)
                 del party.shortcuts[form]
                 task = resumed()
@@ -147,8 +150,25 @@ class Channel(Sequencer):
             how = exchange.header, pattern, target.shape, target.dtype, finish, sent, spread
             party.shortcuts[form] = Shortcut(task.name, *how)
         value = target if finish is None else finish(target)
-        self._meter.count_direct(task.name, algorithm, sent, began, transport)
+        self._meter.direct_counter(task.name, algorithm, sent, transport)(began)
         return Operation(task.name, value, party.ranks, sent, algorithm)
+
+    def _bind_sum(self, reduction: Reduction) -> Direct | None:
+        assert self._party is not None
+        sent = reduction.pattern.nbytes if len(self._party.ranks) > 1 else 0
+        return self._bind(reduction.signature, reduction.header, reduction.pattern, sent)
+
+    def _bind(self, name: str, header: bytes, pattern: Pattern, sent: int) -> Direct | None:
+        """None if it is too large for the caller's thread."""
+        transport, party = self._transport, self._party
+        assert transport is not None
+        assert party is not None
+        if (attempt := transport.bind(header, pattern)) is None:
+            return None
+        if len(party.directs) >= MAX_SHORTCUTS:
+            party.directs.clear()
+        count = self._meter.direct_counter(name, ALGORITHM, sent, transport)
+        return party.directs.setdefault(header, (attempt, count, sent))
 
     def _hand_over(self, pending: Pending, began: float) -> Operation[Any]:
         pending.began = began

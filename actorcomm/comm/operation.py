@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from actorcomm.actors.platform import this_thread
+from actorcomm.errors import Disconnected
 from actorcomm.telemetry.meter import Meter
 
 T = TypeVar("T", covariant=True)
@@ -78,15 +79,19 @@ class Operation(Generic[T]):
         return f"<Operation {self._name}, {state}>"
 
     def __del__(self) -> None:
-        if not getattr(self, "_seen", True):  # Ctrl-C can cut __init__ short.
-            if hasattr(self, "_platform") and self._platform.is_killed:
+        try:
+            if self._seen or (not self.contributors and self._platform.is_killed):
                 return
-            failed = f" It failed: {self._error}" if self._error else ""
-            warnings.warn(
-                f"nobody waited for {self._name}; `await` it or call .wait().{failed}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        except AttributeError:  # Ctrl-C can cut __init__ short.
+            return
+        # That the rank has left since is an effect of the omission, and would mislead.
+        is_news = self._error is not None and not isinstance(self._error, Disconnected)
+        failed = f" It failed: {self._error}" if is_news else ""
+        warnings.warn(
+            f"nobody waited for {self._name}; `await` it or call .wait().{failed}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def _block(self) -> None:
         if self._wakers is not None:

@@ -16,7 +16,7 @@ from actorcomm.comm.operation import Operation
 from actorcomm.protocol.messages import View
 from actorcomm.schedules.pattern import Pattern
 from actorcomm.schedules.planner import Planner
-from actorcomm.transports.base import Exchange, Move
+from actorcomm.transports.base import Attempt, Exchange, Move
 from actorcomm.transports.fabric import Fabric
 
 
@@ -32,6 +32,7 @@ class Party(msgspec.Struct, eq=False):
     is_local: bool = False  # whether all share one memory
     guesses: dict[tuple[str, bytes], Any] = msgspec.field(default_factory=dict)  # see `offers`
     shortcuts: dict[Hashable, "Shortcut"] = msgspec.field(default_factory=dict)
+    directs: dict[bytes, "Direct"] = msgspec.field(default_factory=dict)  # by header
     last_seconds: tuple[float, float] = (0.0, 0.0)  # this member's, and the slowest one's
     is_in_library: bool = False  # whether this member waits for one, between two exchanges
 
@@ -81,6 +82,10 @@ class Task(NamedTuple):
     def procedure(self, party: Party) -> Steps:
         value = yield self.begin(party)
         return (yield value) if isinstance(value, Exchange) else value
+
+
+# An exchange that the caller's thread may make: the attempt, its counter, and the bytes sent.
+Direct = tuple[Attempt, Callable[[float], None], int]
 
 
 class Shortcut(NamedTuple):

@@ -76,7 +76,7 @@ def all_reduce(
                 reduction, source, scratch, partial(_fill, out, target), strict
             )
     has_view = source.base is not None or target.base is not None
-    if has_view and np.may_share_memory(source, target) and address(source) != address(target):
+    if has_view and 0 < abs(address(source) - address(target)) < source.nbytes:
         source = source.copy()
     return channel.all_reduce(reduction, source, target, finish, strict)
 

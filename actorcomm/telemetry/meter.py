@@ -52,7 +52,6 @@ class Meter:
         self._met_at: float | None = None
         self._exposed_s = self._waits_since = self._meeting_s = 0.0
         self._cells: dict[tuple[str, str], _Cell] = {}  # by operation and algorithm
-        self._direct: dict[str, _Cell] = {}  # by signature
         self._links: dict[tuple[int, bool], array[int]] = {}
 
     def count(self, signature: str, algorithm: str, nbytes: int, seconds: float) -> None:
@@ -61,22 +60,23 @@ class Meter:
         cell.bytes += nbytes
         cell.seconds += seconds
 
-    def count_direct(
-        self, signature: str, algorithm: str, nbytes: int, began: float, transport: Met
-    ) -> None:
-        """One that has just ended in the caller's thread, always by the same algorithm."""
-        if self.ring is not None:
-            self.trace_exchange(began, transport.met_ns)
-            self.span(Kind.OPERATION, signature, began)
-        seconds = self.now() - began
-        self._exposed_s += seconds
-        if (cell := self._direct.get(signature)) is None:
-            if len(self._direct) >= MAX_SIGNATURES:
-                self._direct.clear()
-            cell = self._direct[signature] = self._cell(signature, algorithm, seconds)
-        cell.count += 1
-        cell.bytes += nbytes
-        cell.seconds += seconds
+    def direct_counter(
+        self, signature: str, algorithm: str, nbytes: int, transport: Met
+    ) -> Callable[[float], None]:
+        """Counts such an operation that has just ended in the caller's thread, given its start."""
+        cell, now = self._cell(signature, algorithm, 0.0), self.now
+
+        def count(began: float) -> None:
+            if self.ring is not None:
+                self.trace_exchange(began, transport.met_ns)
+                self.span(Kind.OPERATION, signature, began)
+            seconds = now() - began
+            self._exposed_s += seconds
+            cell.count += 1
+            cell.bytes += nbytes
+            cell.seconds += seconds
+
+        return count
 
     def link_counters(self, peer: int, is_tcp: bool) -> "array[int]":
         """For `Link.count_into`."""
@@ -145,6 +145,7 @@ class Meter:
     def traffic(self) -> tuple[dict[str, Traffic], dict[str, Traffic]]:
         """By operation, and by algorithm."""
         cells = [(key, Traffic(c.count, c.bytes, c.seconds)) for key, c in [*self._cells.items()]]
+        cells = [(key, each) for key, each in cells if each.count]
         by_algorithm = add_up((key[1], each) for key, each in cells if key[1])
         return add_up((key[0], each) for key, each in cells), by_algorithm
 

@@ -19,6 +19,8 @@ from actorcomm.schedules.pattern import CLAIM_BYTES, HEADER_BYTES, Pattern
 TEXT_AT = CLAIM_BYTES + 1
 MAX_TEXT_BYTES = HEADER_BYTES - TEXT_AT
 
+Attempt = Callable[..., int]  # It takes the target and the sources, and gives DONE if it finished.
+
 
 def make_header(claim: bytes, text: bytes) -> bytes:
     return claim + bytes([len(text)]) + text
@@ -80,8 +82,8 @@ class Transport(Protocol):
         Otherwise return None. If `in_progress`, its like must go to `complete` next.
         """
 
-    def attempt_bare(self, header: bytes, pattern: Pattern, *arrays: Array) -> bool:
-        """The same for an expected move, given as its target and its sources.
+    def bind(self, header: bytes, pattern: Pattern) -> Attempt | None:
+        """The same for an expected move, ready to be made any number of times, if it is small.
 
         It saves the objects that would take most of a tiny exchange's time.
         """

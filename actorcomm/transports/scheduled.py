@@ -4,15 +4,13 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.loops import DONE, PAUSED
 from actorcomm.protocol.messages import Progress
 from actorcomm.schedules.pattern import Pattern
-from actorcomm.transports.base import Exchange, Move, Outcome
+from actorcomm.transports.base import Attempt, Exchange, Move, Outcome
 from actorcomm.transports.linked import LinkStages
-from actorcomm.transports.segment import NOWHERE
 from actorcomm.transports.shm import HostStages
-from actorcomm.transports.stage import ProgramCache, Stage
+from actorcomm.transports.stage import Stage
 
 WORKER_PATIENCE_NS = 10_000_000_000
 
@@ -74,7 +72,6 @@ class ScheduledTransport:
         self._peers, self._runner, self._links = peers, runner, links
         self._linked, self._host, self._greeter = linked, host, host or linked
         self._caller_patience_ns = caller_patience_ns
-        self._tiny: ProgramCache[tuple[bytes, bytes]] = ProgramCache()  # and the padded header
         self._run: _Run | None = None
         self._halted = False
         self._moved_when_asked = 0
@@ -88,18 +85,9 @@ class ScheduledTransport:
     def met_ns(self) -> int:
         return self._runner.met_ns
 
-    def attempt_bare(self, header: bytes, pattern: Pattern, *arrays: Array) -> bool:
-        host, program = self._host, self._tiny.get(header)
-        assert host is not None
-        if program is None:
-            if not host.is_small(pattern):
-                return False
-            code, _ = host.whole(pattern, len(NOWHERE + header))
-            program = self._tiny.keep(header, len(code), (code, NOWHERE + header))
-        code, padded = program
-        segment, patience_ns = host.segment, self._caller_patience_ns
-        status = segment.lane.run_briefly(code, patience_ns, padded, segment.area, *arrays)
-        return status == DONE
+    def bind(self, header: bytes, pattern: Pattern) -> Attempt | None:
+        assert self._host is not None
+        return self._host.bind(header, pattern, self._caller_patience_ns)
 
     def attempt(self, exchange: Exchange) -> Outcome | None:
         host, move = self._host, exchange.move

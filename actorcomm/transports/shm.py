@@ -1,12 +1,13 @@
 """The stages of an exchange among members that all share one host's memory."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from actorcomm.arrays.dtypes import kernel_for
 from actorcomm.schedules import shared_memory as schedules
 from actorcomm.schedules.pattern import Kind, Pattern
 from actorcomm.schedules.program import HEADER, SOURCE, Place, encode
-from actorcomm.transports.base import Exchange, Move, Outcome
+from actorcomm.transports.base import Attempt, Exchange, Move, Outcome
 from actorcomm.transports.segment import NOWHERE, Segment
 from actorcomm.transports.shared_arrays import locate
 from actorcomm.transports.stage import ProgramCache, Stage
@@ -31,6 +32,16 @@ class HostStages:
         limit = SMALL_ALL_REDUCE_BYTES if pattern.kind is Kind.ALL_REDUCE else SMALL_BYTES
         fits = max(pattern.longest, pattern.nbytes, sum(pattern.sends)) <= limit
         return fits and pattern.brief and self.takes(pattern)
+
+    def bind(self, header: bytes, pattern: Pattern, patience_ns: int) -> Attempt | None:
+        if not self.is_small(pattern):
+            return None
+        segment, padded = self.segment, NOWHERE + header
+        code, _ = self.whole(pattern, len(padded))
+        run = partial(segment.lane.run_briefly, code, patience_ns, padded)
+        if schedules.area_bytes(self._seat, pattern):  # It is mapped anew when it grows.
+            return lambda *arrays: run(segment.area, *arrays)
+        return partial(run, b"")
 
     def first(self, exchange: Exchange) -> Stage:
         move, where = exchange.move, NOWHERE

@@ -96,10 +96,15 @@ def interrupted_in_a_shortcut(comm):
     def broadcast(length):
         return comm.broadcast(np.ones(length) if comm.rank == 0 else None, 0)
 
-    def interrupted(*arguments):
-        del transport.attempt_bare
-        transport.attempt_bare(*arguments)
-        raise KeyboardInterrupt
+    def interrupting_bind(*move):
+        del transport.bind
+
+        def attempt(*arrays):
+            comm._channel._party.directs.clear()
+            transport.bind(*move)(*arrays)
+            raise KeyboardInterrupt
+
+        return attempt
 
     comm.barrier().wait()
     while not comm.all_reduce(bool(comm._channel._party.shortcuts), "min").wait():
@@ -112,7 +117,8 @@ def interrupted_in_a_shortcut(comm):
         broadcast(4).wait()
     else:
         transport = comm._channel._transport
-        transport.attempt_bare = interrupted
+        transport.bind = interrupting_bind
+        comm._channel._party.directs.clear()
         with pytest.raises(KeyboardInterrupt):
             broadcast(4)
         mark("interrupted")

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from actorcomm.arrays.loops import DONE, STALLED
 from actorcomm.protocol.messages import Progress
 from actorcomm.schedules.pattern import CLAIM_BYTES, Kind
 from actorcomm.transports.base import TEXT_AT, Exchange, Move, Outcome
@@ -39,9 +40,12 @@ class ModelTransport:
         self.in_progress, self._phase = False, GREETING
         self._exchange = self._move = self._result = None
 
-    def attempt_bare(self, header, pattern, target, *sources):
-        move = Move(pattern, target, sources, None, False)
-        return self.attempt(Exchange(header, move, None)) is not None
+    def bind(self, header, pattern):
+        def attempt(target, *sources):
+            move = Move(pattern, target, sources, None, False)
+            return STALLED if self.attempt(Exchange(header, move, None)) is None else DONE
+
+        return attempt
 
     def attempt(self, exchange):
         self._greet(exchange)
@@ -51,7 +55,7 @@ class ModelTransport:
     def complete(self, exchange):
         if not self.in_progress:
             self._greet(exchange)
-        elif self._exchange.plan is None:  # A worker takes over from `attempt_bare`.
+        elif self._exchange.plan is None:  # A worker takes over from a bound attempt.
             self._exchange, self._move = exchange, self._move and exchange.move
         return self._commit() if self._advance() and not self._is_halted else None
 

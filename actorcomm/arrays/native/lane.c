@@ -120,6 +120,8 @@ static int copy(Memory memory, const Instruction *step, char *target) {
     char *source = locate(memory, step->source, step->source_at, step->nbytes, 0);
     if (!source) return 0;
     if (target == source) return 1;
+    /* A header is mostly as it was. Left unwritten, its lines stay in the readers' caches. */
+    if (step->source == HEADER && !memcmp(target, source, (size_t)step->nbytes)) return 1;
     if (step->code == COPY_STREAMING)
         copy_streaming(target, source, (size_t)step->nbytes);
     else

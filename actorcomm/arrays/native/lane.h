@@ -15,8 +15,8 @@ enum {
     SEND, RECEIVE, START, HOLD
 };
 
-/* The regions that lie in the segment. The caller's own follow them. */
-enum { SLOTS, FRONT_CELLS, BACK_CELLS, SEGMENT_REGIONS };
+/* The regions that lie in the segment. The caller's own follow them, the header first. */
+enum { SLOTS, FRONT_CELLS, BACK_CELLS, SEGMENT_REGIONS, HEADER = SEGMENT_REGIONS };
 
 typedef struct {
     int64_t code, target, target_at, source, source_at, nbytes;
