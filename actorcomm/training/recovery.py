@@ -1,9 +1,10 @@
 """How a trainer's collectives go on after a loss."""
 
-import dataclasses
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
+
+import msgspec
 
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm import exchanges, offers, reductions
@@ -22,7 +23,9 @@ def sum_named(channel: Channel, array: Array, what: str) -> Operation[Any]:
     """Of a host array, in place. It needs all members, and those whose `what` differs raise."""
     signature = exchanges.fit_text(f"{what}, {exchanges.describe(array.dtype, array.shape)}")
     plain = reductions.reduction_of("sum", array.dtype, array.shape, "auto")
-    named = dataclasses.replace(plain, signature=signature, header=exchanges.header_of(signature))
+    named = msgspec.structs.replace(
+        plain, signature=signature, header=exchanges.header_of(signature)
+    )
     return channel.all_reduce(named, array, array, strict=True)
 
 
