@@ -3,7 +3,7 @@
     python examples/gpt.py
     actorcomm run -n 2 examples/gpt.py --text book.txt
 
-The model is a plain torch module, in actorcomm/testing/gpt.py.
+The model is a plain torch module, in gpt_model.py.
 """
 
 import argparse
@@ -13,11 +13,11 @@ from pathlib import Path
 
 import corpus
 import torch
+from gpt_model import GPT
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import actorcomm as ac
-from actorcomm.testing.gpt import GPT
 from actorcomm.torch import Trainer
 
 REPORT_EVERY = 50

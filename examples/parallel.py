@@ -13,10 +13,10 @@ from pathlib import Path
 import corpus
 import torch
 from gpt import as_windows
+from gpt_model import VOCABULARY, Block
 from torch import nn
 
 import actorcomm as ac
-from actorcomm.testing.gpt import VOCABULARY, Block
 from actorcomm.torch import Trainer, parallel
 
 CONTEXT, WIDTH, HEADS, BLOCKS, EXPERTS = 32, 64, 4, 2, 4

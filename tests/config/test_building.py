@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -88,6 +89,15 @@ def test_the_nodes_options(read):
     assert (options.ports, options.advertise) == (range(29501, 29511), "127.0.0.1")
     assert (options.min_ranks, options.join_timeout, options.terms[:2]) == (4, 120, (True, 20))
     assert node_options(read("node.join = 'localhost'")).ranks == 0
+
+
+def test_the_other_keys_of_version_1(read):
+    tree = read((Path(__file__).parent / "version-1-more.toml").read_text())
+    options = node_options(tree)
+    assert (options.start_ranks, options.terms.restart_all) == (2, True)
+    assert (options.metrics, options.log_format) == (("127.0.0.1", 9400), "json")
+    assert Path(options.trace) == tree.folder / "trace.json"
+    assert Path(options.log_dir) == tree.folder / "logs"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from actorcomm.testing.gpt import GPT
+from actorcomm.cli.bench.train.gpt import GPT
 from actorcomm.torch import parallel
 from actorcomm.torch.parallel import ColumnLinear, Mesh, RowLinear, SplitEmbedding
 from actorcomm.torch.parallel.placement import placement_of

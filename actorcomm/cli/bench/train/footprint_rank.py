@@ -7,9 +7,9 @@ import torch
 
 from actorcomm.cli.bench.crew import Line
 from actorcomm.cli.bench.train import footprint, memory
+from actorcomm.cli.bench.train.gpt import GPT
 from actorcomm.cli.bench.train.workloads import OPTIMIZERS, mean_loss, on_noise
 from actorcomm.rank.connect import connect
-from actorcomm.testing.gpt import GPT
 from actorcomm.torch import Trainer
 
 CONTEXT = 8

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from actorcomm.testing.gpt import GPT, VOCABULARY
+from actorcomm.cli.bench.train.gpt import GPT, VOCABULARY
 
 SAMPLES = 2048
 OPTIMIZERS = {

@@ -1,4 +1,4 @@
-"""A small GPT over bytes, for examples and benchmarks. It is a plain module, and needs torch."""
+"""A small GPT over bytes. It is a plain torch module."""
 
 from typing import Any
 
