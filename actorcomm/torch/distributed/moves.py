@@ -5,7 +5,6 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import Mismatch
@@ -94,7 +93,7 @@ def all_to_all_single(
 
 
 def send(comm: Communicator, tensor: Any, to: int, tag: int) -> Operation[Any]:
-    return comm.send(sides.flat_bytes(flat(bits_of(tensor))), member_at(comm, to), tag)
+    return comm.send(flat(bits_of(tensor)), member_at(comm, to), tag)
 
 
 def recv(comm: Communicator, tensor: Any, source: int | None, tag: int) -> Operation[int]:
@@ -103,12 +102,8 @@ def recv(comm: Communicator, tensor: Any, source: int | None, tag: int) -> Opera
     receipt = comm.recv(None if source is None else member_at(comm, source), tag)
 
     def deliver(data: Array) -> int:
-        if data.nbytes != target.nbytes:
-            raise Mismatch(
-                f"rank {receipt.source} sent {data.nbytes} bytes with tag {tag}, and the tensor "
-                f"that was to receive them has {target.nbytes}"
-            )
-        fill(target, sides.view(data, 0, (target.size,), target.dtype))
+        assert receipt.source is not None
+        _fill_from_each([receipt.source], [target], [data])
         return comm.members.index(receipt.source)
 
     return delivering(receipt, deliver)

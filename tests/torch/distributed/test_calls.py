@@ -351,9 +351,17 @@ def bad_calls():
     with pytest.raises(RuntimeError, match=r"float32 \(3,\).*float32 \(4,\)") as caught:
         dist.all_reduce(torch.ones(3 + (rank == 2)))
     assert isinstance(caught.value.__cause__, ac.Mismatch)
-    dist.send(x, (rank + 1) % 3)
-    with pytest.raises(BackendError, match="sent 12 bytes with tag 0"):
-        dist.recv(torch.ones(2))
+    for sent, room, text in [
+        (x, torch.ones(2), "sent 3 elements of float32, .* has 2 of float32"),
+        (x, x.int(), "of float32, .* of int32"),
+        (x.half(), x.bfloat16(), "of float16, .* of bfloat16"),
+    ]:
+        dist.send(sent, (rank + 1) % 3)
+        with pytest.raises(BackendError, match=text):
+            dist.recv(room)
+    for op in (ReduceOp.PRODUCT, ReduceOp.MAX):
+        with pytest.raises(ValueError, match="complex"):
+            dist.all_reduce(x * 1j, op)
     with pytest.raises(BackendError, match="rank 0 sent 3 elements"):
         dist.scatter(torch.ones(2), None if rank else [x] * 3)
     with pytest.raises(ac.InvalidArgument, match="give them to the first"):
