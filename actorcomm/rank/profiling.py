@@ -1,6 +1,7 @@
 """A rank's part in a trace: it records while its node says so, and asks for that in `profile()`."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 from actorcomm.cluster.uplink import NodeUplink, Uplink
 from actorcomm.comm.operation import Operation
-from actorcomm.errors import CallTimeout, InvalidArgument
+from actorcomm.errors import CallTimeout, Disconnected, InvalidArgument
 from actorcomm.protocol.messages import Profile, Tracing
 from actorcomm.telemetry.meter import Meter
 from actorcomm.telemetry.ring import Ring
@@ -28,7 +29,8 @@ class Profiler:
     def __init__(self, uplink: Uplink, meter: Meter, timeout: float) -> None:
         self._uplink, self._meter, self._timeout = uplink, meter, max(timeout, SHORTEST_WAIT_S)
         self._ring_address: str | None = None
-        self._answers: asyncio.Queue[Tracing] = asyncio.Queue()
+        self._answers: asyncio.Queue[Tracing | None] = asyncio.Queue()
+        self._is_closed = False
         self._turn, self._numbers = asyncio.Lock(), itertools.count()
         self._open: tuple[object, str] | None = None  # the block, and the nodes' name for it
         self._own_desk: Any = None  # in a job of one, which has no node
@@ -53,17 +55,25 @@ class Profiler:
                 await self._ask(Profile(name, False, path))
 
     async def close(self) -> None:
+        """The rank has left the job, as it may have by draining, so its node answers no more."""
+        self._is_closed = True
+        self._answers.put_nowait(None)
         if self._own_desk is not None:
             self._own_desk.tracer.drop(self._uplink.member)
             await self._own_desk.close()
 
     async def _ask(self, request: Profile) -> None:
         self._answers = asyncio.Queue()  # without one that came too late
-        self._send(request)
+        if self._is_closed:
+            self._answers.put_nowait(None)
+        else:
+            self._send(request)
         try:
             answer = await asyncio.wait_for(self._answers.get(), self._timeout)
         except TimeoutError:
             raise CallTimeout(f"the node did not answer profile() in {self._timeout:g} s") from None
+        if answer is None:
+            raise Disconnected("profile() cannot start: this rank has left the job")
         if answer.refusal is not None:
             raise InvalidArgument(answer.refusal)
 
@@ -121,11 +131,13 @@ class Profiling:
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if (leaving := self._leave(error)) is not None:
-            leaving.wait()
+            with contextlib.suppress(Disconnected):  # To leave the job is to leave the trace.
+                leaving.wait()
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
         if (leaving := self._leave(error)) is not None:
-            await leaving
+            with contextlib.suppress(Disconnected):
+                await leaving
 
     def _leave(self, error: object) -> Operation[Any] | None:
         """After an error the others may be waiting for this rank, so it waits for no file."""

@@ -1,5 +1,6 @@
 """Traces of real jobs, with deaths and with clocks that differ."""
 
+import contextlib
 import json
 import os
 import random
@@ -110,6 +111,12 @@ async def in_a_block(comm):
             die()
         comm.sync().wait()
         comm.broadcast(1, comm.leader).wait()
+    if comm.size > 1:
+        async with comm.profile("third.json"):  # A rank that has left it by draining goes on.
+            if comm.rank == 2:
+                comm.drain()
+            with pytest.raises(ac.Drained) if comm.rank == 2 else contextlib.nullcontext():
+                await comm.sync()
     return titles
 
 
