@@ -27,7 +27,9 @@ from actorcomm.transports.depot import FULL, End, Key
 DIAL_TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 5.0  # for one attempt, so that a host's other addresses get their turn
 FIRST_RETRY_S, LAST_RETRY_S = 0.005, 0.5
+KEEPALIVE_S = 60  # A firewall or a NAT forgets an idle connection, and then drops its packets.
 
+_KEEP_IDLE: int = getattr(socket, "TCP_KEEPALIVE", 0) or socket.TCP_KEEPIDLE  # macOS's, Linux's
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _NO_ANSWER = "no answer; it may be frozen, or at its limit of open files"
 
@@ -127,7 +129,7 @@ class Patchbay:
         family, _, _, _, address = found[attempt % len(found)]
         with socket.socket(family) as connection:
             connection.setblocking(False)
-            _send_at_once(connection)
+            _tune(connection)
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 await loop.sock_connect(connection, address)
             # No limit of its own: to give up on a handshake and retry could queue two ends.
@@ -136,7 +138,7 @@ class Patchbay:
 
     async def _greet(self, connection: socket.socket) -> None:
         try:
-            _send_at_once(connection)
+            _tune(connection)
             stream, claim = await self._handshake.answer(connection, self._judge)
         except (OSError, Refused):
             return  # A stranger must not fill the log, and a true peer reports its own error.
@@ -162,8 +164,10 @@ class Patchbay:
         return f"cannot connect to node {node} at {f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _send_at_once(connection: socket.socket) -> None:
+def _tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, _KEEP_IDLE, KEEPALIVE_S)
 
 
 def _describe(error: OSError) -> str:

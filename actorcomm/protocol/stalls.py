@@ -63,8 +63,11 @@ class Stalls:
         if wait.others_moved:  # The last one to move has the right time, and reports it too.
             wait.others_moved, wait.moving_s = False, stall.seconds
             return ()
-        is_early = stall.overdue and stall.seconds - wait.moving_s < wait.timeout_s
-        return () if is_early else wait.suspects
+        if not stall.overdue:
+            return wait.suspects
+        is_early = stall.seconds - wait.moving_s < wait.timeout_s
+        # If all wait alike, as on a path that drops packets, one goes. The rest get new links.
+        return () if is_early else silent or named[-1:]
 
     def is_news(self, stall: Stalled) -> bool:
         """Every member that waits in an exchange reports the same stall."""

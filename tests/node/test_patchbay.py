@@ -39,6 +39,7 @@ async def test_a_dial_meets_an_accept(site, host, kind, accept_first):
         assert not end.get_inheritable()
         assert (end.family == socket.AF_UNIX) != tcp
         assert not tcp or end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        assert not tcp or end.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     near.close()
     assert await receive(far) == b""  # The node kept no copy.
 

@@ -114,3 +114,13 @@ def test_an_exchange_is_timed_from_the_last_move_of_any_member(ranks):
         assert ranks.stall(0, seconds) + ranks.stall(3, seconds) == []
     assert ranks.stall(2, 5) == ["call has waited 5 s for rank 1"]
     assert [ranks.stall(0, seconds) for seconds in (259, 260)] == [[], [1]]
+
+
+def test_an_exchange_in_which_all_wait_alike_costs_one_rank(ranks):
+    ranks.arrive(0, 1, 2, 3)
+    for rank in range(4):
+        ranks.stall(rank, 5)
+    assert [ranks.stall(rank, seconds) for seconds in (60, 150) for rank in range(4)] == [
+        [3],
+        *[[]] * 7,
+    ]
