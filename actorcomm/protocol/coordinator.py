@@ -113,7 +113,10 @@ class Coordinator:
             if self._changes_by_restart(job) and job.process_count < job.size:
                 return "some of the job's ranks have come to their end; start a new job"
         if len(self._nodes) >= MAX_NODES or self._size + joining.ranks > MAX_RANKS:
-            return f"a job has at most {MAX_NODES} nodes and {MAX_RANKS} ranks; start fewer"
+            return (
+                f"a job has at most {MAX_NODES} nodes and {MAX_RANKS} ranks, counting ranks that "
+                "have gone; start fewer, or start a new job from a checkpoint"
+            )
         return None
 
     def apply(self, node: int, event: events.Event) -> dict[int, list[Order]]:

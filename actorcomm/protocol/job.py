@@ -21,6 +21,7 @@ class _Process:
     is_newcomer: bool = False  # a replacement, or a rank of a node that joined late
     connected: bool = False
     has_left: bool = False
+    drained_in: int = 0  # the view, if that is how it has left
     dismissed: bool = False  # the node is ending it, since it is no longer needed
     condemned_for: str | None = None
     failure: Failure | None = None
@@ -175,7 +176,7 @@ class Job:
             process.session.last_used_view = process.session.membership.view.number
         session.terms = terms
         process.session, process.failure = session, None
-        process.connected, process.has_left = True, False
+        process.connected, process.has_left, process.drained_in = True, False, 0
         self._forget_finished_sessions()
         return session.membership.join(member)
 
@@ -232,7 +233,9 @@ class Job:
         actions: list[Action] = []
         if code != 0 and not process.dismissed:
             # Without a Leave, an exit code after connecting is a hard exit, which is as a kill.
-            crashed = process.has_left or (code > 0 and not process.connected)
+            # So is a signal that ends a drained rank, as whoever sent it SIGTERM soon does.
+            has_finished = process.has_left and not process.drained_in
+            crashed = has_finished or (code > 0 and not process.connected)
             if process.failure is None:
                 actions += self._fail(member, process, cause, crashed)
             assert process.failure is not None
@@ -278,6 +281,8 @@ class Job:
         cause = LEFT if leave.error is None else f"failed with {leave.error}"
         if leave.error is None:
             session.last_used_view = max(session.last_used_view, leave.last_used_view)
+            if session.membership.is_draining(member):
+                process.drained_in = session.membership.view.number
         else:
             interrupted = self.nodes[member.rank] in self._closed_nodes
             actions = self._fail(member, process, cause, crashed=not interrupted)
@@ -289,7 +294,7 @@ class Job:
 
     def _fail(self, member: Member, process: _Process, cause: str, crashed: bool) -> list[Action]:
         current = process.session.membership.view
-        view = current.number if member in current.members else 0
+        view = current.number if member in current.members else process.drained_in
         process.failure = Failure(member, cause, process.session, view, crashed)
         process.failure.replaceable = not process.has_left
         self.failures = [*without_old_ones(self.failures), process.failure]

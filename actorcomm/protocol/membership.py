@@ -108,6 +108,9 @@ class Membership:
             return []
         return [member for member in self._reachable() if member not in self._change.reports]
 
+    def is_draining(self, member: Member) -> bool:
+        return member in self._draining
+
     def join(self, member: Member) -> list[Action]:
         self._connected.add(member)
         if member not in self._founders:

@@ -123,6 +123,20 @@ def test_a_failure_after_leaving_fails_the_job_and_is_not_replaced():
     assert (play.exit_code, play.all(Spawn)) == (4, [])
 
 
+@pytest.mark.parametrize(
+    ("drains", "code", "used", "expected"),
+    [(True, KILLED, 2, 0), (True, KILLED, 1, 137), (True, 4, 2, 4), (False, KILLED, 2, 137)],
+)
+def test_a_drained_rank_may_be_killed_if_the_job_goes_on(drains, code, used, expected):
+    play = Play(stateful=True)
+    if drains:
+        play.tell(C, messages.Draining())
+    play.leave(C)
+    play.exit(C, code)
+    play.finish(A, B, used=used)
+    assert (play.exit_code, play.all(Spawn)) == (expected, [])
+
+
 def test_an_exception_that_the_rank_catches_is_no_failure():
     play = Play(stateful=True)
     play.leave(C, "ValueError: boom")
