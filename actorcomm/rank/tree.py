@@ -243,6 +243,8 @@ class RankTree:
         closed = Disconnected(
             f"this rank has left the job{why}. Operations need an open connect()."
         )
+        if cause is not None:  # A note outlives copying, and a codec's error is shown nowhere else.
+            closed.add_note(f"It began with:\n{_trace(self._cause).rstrip()}")
         closed = self._cause if isinstance(self._cause, NoQuorum | Evicted) else closed
         engine.post.close(closed)
         await worker.run(engine.close, closed)

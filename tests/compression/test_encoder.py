@@ -90,8 +90,9 @@ def test_a_faulty_one_is_named_as_its_rank_leaves(encode, complaint):
         def encode(self, values, seed):
             return encode(values)
 
-    with ac.connect() as comm, pytest.raises(ac.Disconnected, match=complaint):
+    with ac.connect() as comm, pytest.raises(ac.Disconnected, match=complaint) as caught:
         comm.all_reduce(np.ones(4), codec=Faulty()).wait()
+    assert "in _checked" in caught.value.__notes__[0]
 
 
 def sends_while_it_encodes(comm):
