@@ -1,19 +1,20 @@
 """The `actorcomm` command."""
 
 import gc
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
 
-from actorcomm.errors import ActorcommError
+from actorcomm.errors import ActorcommError, InvalidArgument
 
 
 def main() -> None:
     gc.disable()  # Imports make no garbage, and looking for it would delay every job.
-    command = _load(sys.argv[1:])
-    gc.freeze()
-    gc.enable()
     try:
+        command = _load(sys.argv[1:])
+        gc.freeze()
+        gc.enable()
         sys.exit(command())
     except ActorcommError as error:
         print(f"actorcomm: {error}", file=sys.stderr)
@@ -28,6 +29,8 @@ def _load(words: list[str]) -> Callable[[], int]:
         from actorcomm.cli.run import run
 
         return partial(run, words[1:])
+    if words and (words[0].endswith(".py") or words[0] in ("-n", "-m")):
+        raise InvalidArgument(f"the command is missing; write `actorcomm run {shlex.join(words)}`")
     from actorcomm.cli.commands import app
 
     return partial(app, prog_name="actorcomm")

@@ -41,6 +41,12 @@ _add(
     metavar="N",
     help="How many ranks to start on this host. [default: 1]",
 )
+_add("--devices", metavar="0,1,cpu,...", help="Each rank's device. [default: the GPUs in turn]")
+_add(
+    "--master-port", type=int, metavar="PORT", help="The ranks' MASTER_PORT. [default: a free one]"
+)
+
+_add = parser.add_argument_group("failures").add_argument
 _add(
     "--restarts",
     type=int,
@@ -54,10 +60,15 @@ _add(
     help="After a failure that the job cannot heal in place, stop all ranks and start them again, "
     "as torchrun does.",
 )
+_add("--min-ranks", type=int, metavar="N", help="Wait whenever the job has fewer ranks than this.")
 _add(
-    "--master-port", type=int, metavar="PORT", help="The ranks' MASTER_PORT. [default: a free one]"
+    "--shutdown",
+    type=float,
+    metavar="SECONDS",
+    help="How long ranks get to stop after a signal. [default: 60 to drain, or else 5]",
 )
-_add("--devices", metavar="0,1,cpu,...", help="Each rank's device. [default: the GPUs in turn]")
+
+_add = parser.add_argument_group("several hosts").add_argument
 _add(
     "--listen",
     metavar="HOST:PORT",
@@ -70,18 +81,11 @@ _add(
     metavar="HOST:PORT,...",
     help="Join the job of any of these nodes, or meet at etcd://HOST:PORT/JOB.",
 )
-_add("--min-ranks", type=int, metavar="N", help="Wait whenever the job has fewer ranks than this.")
 _add(
     "--start-ranks",
     type=int,
     metavar="N",
     help="Start once the job has this many ranks. [default: --min-ranks, or -n]",
-)
-_add(
-    "--shutdown",
-    type=float,
-    metavar="SECONDS",
-    help="How long ranks get to stop after a signal. [default: 60 to drain, or else 5]",
 )
 _add("--advertise", metavar="HOST", help="Where other nodes reach this host.")
 _add("--ports", metavar="LOW-HIGH", help="The ports that this node may pick to listen on.")
@@ -99,6 +103,8 @@ _add(
     metavar="SECONDS",
     help="When to go on without a silent node. [default: the ranks' failure_timeout]",
 )
+
+_add = parser.add_argument_group("output").add_argument
 _add("--trace", metavar="FILE", help="Write a trace of the whole job, for Perfetto.")
 _add(
     "--metrics", metavar="[HOST:]PORT", help="Serve metrics for Prometheus, on loopback by default."
@@ -111,13 +117,29 @@ _add(
 )
 _add("--log-dir", metavar="FOLDER", help="Also write a log file for each rank, and the node's.")
 
+# How options of mpiexec and torchrun begin, and what takes their place.
+_OTHERS_OPTIONS = {
+    ("-np", "--nproc"): "the number of ranks on this host is -n",
+    ("--nnodes", "--node-rank", "--rdzv", "--master-addr"): "hosts meet by --listen and --join",
+    ("--max-restarts",): "to start all ranks again, write --restart-all --restarts N",
+}
+
 
 def run(words: Sequence[str]) -> int:
     """Returns the node's exit code."""
+    if list(words[:1]) == ["-np"]:  # It would pass for -n with the value p.
+        raise _no_option("-np")
     given, unknown = parser.parse_known_args(words)
     if unknown:
-        raise InvalidArgument(f"there is no option {unknown[0]}; see `actorcomm run --help`")
+        raise _no_option(unknown[0])
     return run_node(_as_options(given))
+
+
+def _no_option(word: str) -> InvalidArgument:
+    name = word.replace("_", "-")
+    remedies = (remedy for starts, remedy in _OTHERS_OPTIONS.items() if name.startswith(starts))
+    remedy = next(remedies, "see `actorcomm run --help`")
+    return InvalidArgument(f"there is no option {word}; {remedy}")
 
 
 def _as_options(given: argparse.Namespace) -> NodeOptions:
@@ -176,7 +198,7 @@ def _check_module(words: list[str]) -> None:
 
 def _check_script(name: str) -> None:
     if name.startswith("-"):
-        raise InvalidArgument(f"there is no option {name}; see `actorcomm run --help`")
+        raise _no_option(name)
     script = Path(name)
     if script.is_file() or (script / "__main__.py").is_file():
         return

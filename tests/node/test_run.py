@@ -54,7 +54,11 @@ def test_lines_are_whole_and_carry_their_rank(jobs, script):
         (["-n", 2, "missing.py"], "there is no script 'missing.py'"),
         (["python", "train.py"], "leave out `python`"),
         (["-m", "no_such_module"], "there is no module 'no_such_module'"),
-        (["--nproc", 2, "train.py"], "there is no option --nproc"),
+        (["--nproc_per_node", 2, "train.py"], "no option --nproc_per_node; the number of ranks"),
+        (["-np", 2, "train.py"], "no option -np; the number of ranks on this host is -n"),
+        (["--restart", "train.py"], "no option --restart; see `actorcomm run --help`"),
+        (["-n", 2], "name a script to run"),
+        (["--master-port", 0, "-m", "this"], "--master-port must be from 1 to 65535"),
         (["-n", 0, "-m", "this"], "the number of ranks must be a whole number, 1 or more"),
         (["--restarts", -1, "-m", "this"], "restarts must be"),
     ],
@@ -172,3 +176,9 @@ def test_two_jobs_at_once_keep_apart(jobs, tmp_path):
     first, second = jobs.start(sums, 2, a, b), jobs.start(sums, 3, b, a)
     assert set(first.results().values()) == {2}
     assert set(second.results().values()) == {3}
+
+
+def test_a_script_without_the_command_gets_the_whole_line(jobs):
+    job = jobs.command("-n", 2, "my train.py")
+    assert job.exit_code() == 2
+    assert "write `actorcomm run -n 2 'my train.py'`" in job.output
