@@ -58,6 +58,7 @@ class Operation(Generic[T]):
         self.algorithm = algorithm
 
     def done(self) -> bool:
+        """Whether it has committed or failed, so that `wait()` would not block."""
         return self._wakers is None
 
     def wait(self) -> T:
@@ -136,12 +137,13 @@ class Receipt(Operation[T]):
     Cancelling its wait, or Ctrl-C, withdraws it, and its message waits for the next one.
     """
 
-    __slots__ = ("_withdraw", "source")
+    __slots__ = ("_waits", "_withdraw", "source")
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.source: int | None = None
         self._withdraw: Callable[[], object] | None = None
+        self._waits: dict[object, Generator[Any, None, T]] = {}  # by the task that runs each
 
     def __await__(self) -> Generator[Any, None, T]:
         self._seen = True
@@ -162,6 +164,26 @@ class Receipt(Operation[T]):
             raise
         self._withdraw = None
         return super().wait()
+
+    # These three make it a coroutine. Anything else gets a wrapper from asyncio, and a task that
+    # is cancelled before its first step, as by `wait_for(…, 0)`, would never reach the receipt.
+
+    def send(self, value: None) -> Any:
+        return self._step(lambda wait: wait.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        self.close()
+        return self._step(lambda wait: wait.throw(*error))
+
+    def close(self) -> None:
+        self._seen = True
+        self._give_up()
+
+    def _step(self, advance: Callable[[Generator[Any, None, T]], Any]) -> Any:
+        task = asyncio.current_task()
+        awaited = advance(wait := self._waits.pop(task, None) or self.__await__())
+        self._waits[task] = wait
+        return awaited
 
     def _give_up(self) -> None:
         withdraw, self._withdraw = self._withdraw, None

@@ -112,6 +112,19 @@ def withdraws_an_abandoned_recv(comm):
 
     assert ac.run(receive()) == [*range(100)]
 
+    async def give_up_before_waiting():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(comm.recv(source), 0)
+        (task := asyncio.ensure_future(comm.recv(source))).cancel()
+        await asyncio.wait([task])
+        shielded = comm.recv(source)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(shielded), 0.001)
+        await comm.barrier()
+        return await asyncio.gather(asyncio.shield(shielded), comm.send("first", to))
+
+    assert ac.run(give_up_before_waiting()) == ["first", None]
+
 
 def holds_a_sender_back_at_the_limit(comm):
     for limit, value in (("MAX_MESSAGES_PER_SENDER", 5), ("MAX_BYTES_PER_SENDER", 2_000_000)):
