@@ -9,7 +9,7 @@ NEEDED_BY_NEITHER = {
     *("typer", "pydantic", "rich", "psutil", "cloudpickle", "safetensors", "ml_dtypes"),
     *("torch", "cupy", "mpi4py", "ray", "etcd3gw", "cryptography", "prometheus_client"),
     *("tempfile", "importlib.metadata", "importlib.resources", "multiprocessing"),
-    *("actorcomm.training", "actorcomm.spawning", "actorcomm.testing"),
+    *("actorcomm.training", "actorcomm.spawning", "actorcomm.testing", "actorcomm.config"),
 }
 NOT_BY_A_NODE = {"numpy", "actorcomm.comm", "actorcomm.schedules", "actorcomm.cli.commands"}
 NOT_BY_A_RANK = {

@@ -52,13 +52,13 @@ async def gather_job(own: Report) -> Report:
     return {"id": own["id"], "nodes": nodes, "ranks": ranks, **figures}
 
 
-def _take_stats(ranks: list[Report], kind: str) -> Report:
+def _take_stats(ranks: list[Report], kind: str) -> Stats:
     plain = {rank["rank"]: each for rank in ranks if (each := rank.pop(kind)) is not None}
-    return Stats(msgspec.convert(plain, dict[int, RankStats], str_keys=True)).to_dict()
+    return Stats(msgspec.convert(plain, dict[int, RankStats], str_keys=True))
 
 
 def render_job(job: Report, max_ranks: int) -> str:
-    total, recent = Stats.from_dict(job["total"]), Stats.from_dict(job["recent"])
+    total, recent = job["total"], job["recent"]
     running = sum(rank["state"] in ("running", "busy") for rank in job["ranks"])
     head = f"job: {_count(len(job['nodes']), 'node')}, {_count(running, 'rank')}"
     if total.ranks:

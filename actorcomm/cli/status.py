@@ -19,6 +19,7 @@ from actorcomm.errors import ActorcommError
 from actorcomm.node.admin import MAX_RANK_TREES
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address
+from actorcomm.telemetry.stats import Stats
 from actorcomm.telemetry.wording import table
 
 WATCH_S = 1.0
@@ -89,12 +90,16 @@ def _show(reports: list[Report | ActorcommError], as_json: bool, is_live: bool =
     """Returns whether all nodes answered."""
     answers = [report for report in reports if isinstance(report, dict)]
     if answers:
-        texts = map(json.dumps, answers) if as_json else _render_all(answers, is_live)
+        texts = map(_to_json, answers) if as_json else _render_all(answers, is_live)
         print(("\n" if as_json else "\n\n").join(texts), flush=True)
     for error in reports:
         if isinstance(error, ActorcommError):
             print(f"actorcomm: {printable(str(error))}", file=sys.stderr)
     return len(answers) == len(reports)
+
+
+def _to_json(report: Report) -> str:
+    return json.dumps(report, default=Stats.to_dict)
 
 
 def _render_all(reports: list[Report], is_live: bool) -> Iterator[str]:
