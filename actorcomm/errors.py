@@ -169,6 +169,11 @@ class SupervisorGaveUp(ActorcommError):
     """Children ended more often than `max_restarts` allows, so the supervisor stopped them all."""
 
 
+def printable(text: str) -> str:
+    """With escapes for whatever a terminal would obey or hide."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def describe_reason(reason: str | BaseException) -> str:
     """Say in one phrase why something ended."""
     if isinstance(reason, str):

@@ -24,8 +24,8 @@ from actorcomm.config import (
 from actorcomm.config.forms import Choice, Time
 from actorcomm.config.schema import walk
 from actorcomm.config.tables import Spec, keys_of
-from actorcomm.config.wording import printable, spell
-from actorcomm.errors import InvalidArgument
+from actorcomm.config.wording import spell
+from actorcomm.errors import InvalidArgument, printable
 from actorcomm.node.building import build_children, node_options
 from actorcomm.node.options import NodeOptions
 from actorcomm.rank.section import RANK_DEFAULTS

@@ -6,8 +6,7 @@ import typer
 
 from actorcomm.actors import run
 from actorcomm.cli.reaching import ask, find_one_node
-from actorcomm.config.wording import printable
-from actorcomm.errors import require_number
+from actorcomm.errors import printable, require_number
 from actorcomm.node.admin import DEFAULT_WAIT_S
 from actorcomm.node.options import LONGEST_TIMEOUT_S
 

@@ -9,8 +9,7 @@ from actorcomm.cluster.attachment import attach
 from actorcomm.cluster.beacon import find_beacons
 from actorcomm.cluster.names import ADMIN
 from actorcomm.cluster.secret import find_secret
-from actorcomm.config.wording import printable
-from actorcomm.errors import ActorcommError, InvalidArgument, Refuse
+from actorcomm.errors import ActorcommError, InvalidArgument, Refuse, printable
 from actorcomm.protocol.joining import Address
 
 NAME_S = 3.0

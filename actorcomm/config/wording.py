@@ -8,15 +8,10 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from actorcomm.errors import InvalidArgument
+from actorcomm.errors import InvalidArgument, printable
 
 MAX_SHOWN_CHARACTERS = 200
 MAX_LISTED_NAMES = 20
-
-
-def printable(text: str) -> str:
-    """With escapes for whatever a terminal would obey or hide."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def spell(value: object) -> str:

@@ -6,8 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from actorcomm.config.wording import printable
-from actorcomm.errors import name_ranks
+from actorcomm.errors import name_ranks, printable
 from actorcomm.telemetry.figures import RECENT, WORK, Part, RankStats, Sample
 from actorcomm.telemetry.wording import duration, share, size, speed
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from actorcomm.config.wording import printable
-from actorcomm.errors import name_ranks
+from actorcomm.errors import name_ranks, printable
 from actorcomm.telemetry.counts import Traffic
 from actorcomm.telemetry.figures import Rate, Timing, TrainingStats
 from actorcomm.telemetry.stats import Stats

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from actorcomm.config.wording import printable
+from actorcomm.errors import printable
 
 ABSENT = "-"
 

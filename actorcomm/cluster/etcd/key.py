@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from actorcomm.cluster.addresses import in_thread
 from actorcomm.cluster.etcd.credentials import find_credentials
 from actorcomm.cluster.etcd.url import EtcdUrl
-from actorcomm.config.wording import printable
-from actorcomm.errors import Disconnected, InvalidArgument, install_command
+from actorcomm.errors import Disconnected, InvalidArgument, install_command, printable
 
 if TYPE_CHECKING:
     from etcd3gw.client import Etcd3Client
