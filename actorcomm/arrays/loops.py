@@ -1,3 +1,20 @@
-"""The inner loops: the lane, links and kernels. _native.pyi documents them."""
+"""The lane, links and kernels: the C extension's, or where that was not built, fallback/'s.
 
-from actorcomm.arrays._native import *  # noqa: F403
+_native.pyi documents them.
+"""
+
+from typing import TYPE_CHECKING
+
+try:
+    from actorcomm.arrays._native import *  # noqa: F403
+
+    IS_NATIVE = True
+except ModuleNotFoundError:  # One that is there but broken must not go unnoticed.
+    if not TYPE_CHECKING:
+        from actorcomm.arrays.fallback import *  # noqa: F403
+    IS_NATIVE = False
+
+NOT_BUILT = "actorcomm was installed without its C extension"
+HOW_TO_BUILD = (
+    "install a C compiler and Python's headers, and then actorcomm again with pip's --no-cache-dir"
+)

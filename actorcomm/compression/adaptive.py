@@ -10,10 +10,10 @@ import numpy as np
 
 from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, DType
+from actorcomm.arrays.noise import noise
 from actorcomm.compression.codec import Builtin, require_share
 from actorcomm.compression.encoder import DEFAULT_BLOCK, Encoder
 from actorcomm.compression.halves import BF16
-from actorcomm.compression.noise import noise
 from actorcomm.compression.norms import energy
 from actorcomm.compression.piece import Piece, Rounds, Sum, reduce_dense
 from actorcomm.compression.quantize import MAX_BITS, Quantize

@@ -12,10 +12,10 @@ import numpy as np
 
 from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, DType, is_bfloat16, native, working_float
+from actorcomm.arrays.noise import seed_of
 from actorcomm.compression.bucket import Bucket
 from actorcomm.compression.codec import Codec
 from actorcomm.compression.keys import Memory, Slot
-from actorcomm.compression.noise import seed_of
 from actorcomm.compression.norms import energy, is_finite, owe
 from actorcomm.compression.piece import Piece, Rounds, Seat, reduce_dense
 from actorcomm.compression.shipments import Shipper

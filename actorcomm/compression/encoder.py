@@ -9,8 +9,8 @@ import numpy as np
 from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.layout import as_array
+from actorcomm.arrays.noise import seed_of
 from actorcomm.compression.codec import Codec
-from actorcomm.compression.noise import seed_of
 from actorcomm.compression.norms import is_finite
 from actorcomm.compression.piece import Deal, Encoded, Form, Gather, Piece, Rounds, Spread
 from actorcomm.errors import InvalidArgument

@@ -6,8 +6,8 @@ import numpy as np
 
 from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.noise import noise
 from actorcomm.compression.codec import Sparsifier
-from actorcomm.compression.noise import noise
 from actorcomm.compression.norms import is_finite
 from actorcomm.compression.piece import Piece, Rounds, Sum
 

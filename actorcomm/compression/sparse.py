@@ -11,9 +11,9 @@ import numpy as np
 
 from actorcomm.arrays import kernels, loops, sides
 from actorcomm.arrays.dtypes import Array, DType
+from actorcomm.arrays.noise import noise
 from actorcomm.compression.codec import Builtin, Sparsifier
 from actorcomm.compression.encoder import Encoder
-from actorcomm.compression.noise import noise
 from actorcomm.compression.piece import Encoded
 from actorcomm.errors import InvalidArgument, require_number
 

@@ -146,6 +146,12 @@ class Job:
         if process.connected:
             return f"rank {member.rank} is already connected; share that communicator"
         agreed = self._session_to_join(process).terms or terms
+        if terms.is_native != agreed.is_native:
+            lacking = "another rank" if terms.is_native else f"rank {member.rank}"
+            return (
+                f"{lacking} has actorcomm without its C extension, and others have it with. "
+                "Install it with a C compiler on every host; `actorcomm doctor` checks one."
+            )
         for option, here, there in zip(terms._fields, terms, agreed, strict=True):
             if here != there:
                 return f"{option} is {here!r} here but {there!r} on another rank; use one"

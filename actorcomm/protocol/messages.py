@@ -4,14 +4,14 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from actorcomm.errors import LEFT as LEFT
+
 PROTOCOL_VERSION = 1
 DEFAULT_FAILURE_TIMEOUT_S = 5.0
 MAX_RETRIES = 3  # of one operation, for each link that breaks
 
 OnFailure = Literal["raise", "shrink"]
 Verb = Literal["status", "stacks", "restart"]
-
-LEFT = "left the job"  # the cause of a departure in good order
 
 
 class Member(NamedTuple):
@@ -58,10 +58,11 @@ class Progress(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """The options of `connect()` that must be the same on all ranks."""
+    """What must be the same on all ranks: options of `connect()`, and the installation."""
 
     on_failure: OnFailure = "raise"
     transport: str = "auto"
+    is_native: bool = True  # whether it has the C extension, and so can share memory
 
 
 class Message(Struct, frozen=True, tag=True):

@@ -5,16 +5,25 @@ import atexit
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from actorcomm._support import require_support
 from actorcomm.actors.platform import Platform, this_thread
 from actorcomm.arrays.device_names import parse_device
+from actorcomm.arrays.loops import HOW_TO_BUILD, IS_NATIVE, NOT_BUILT
 from actorcomm.cluster.log_pipe import send_records_to_node
 from actorcomm.comm.operation import Operation
 from actorcomm.comm.termination import die_on_sigterm
-from actorcomm.errors import Disconnected, InvalidArgument, require_choice, require_number
+from actorcomm.errors import (
+    Disconnected,
+    InvalidArgument,
+    Unavailable,
+    require_choice,
+    require_number,
+)
 from actorcomm.protocol.messages import OnFailure, Terms
 from actorcomm.rank.communicator import Communicator
 from actorcomm.rank.entrance import Entrance, FromEnvironment
@@ -60,6 +69,10 @@ def connect(
     transport = section.choose("transport", transport)
     require_choice("on_failure", on_failure, ("raise", "shrink"))
     require_choice("transport", transport, TRANSPORTS)
+    if assigned_venue.get() is None:
+        require_support()
+        if transport == "shm" and not IS_NATIVE:
+            raise Unavailable(f'{NOT_BUILT}, which transport="shm" needs; {HOW_TO_BUILD}')
     timeouts = {"failure_timeout": failure_timeout, "op_timeout": op_timeout}
     # An infinite wait is cut to the longest that every timer underneath can hold: 23 days.
     failure_limit, op_limit = (
@@ -67,7 +80,8 @@ def connect(
         for key, given in timeouts.items()
     )
     named = None if device is None else parse_device("device", device)
-    settings = Settings(Terms(on_failure, transport), failure_limit, op_limit, section)
+    terms = Terms(on_failure, transport, IS_NATIVE)
+    settings = Settings(terms, failure_limit, op_limit, section)
     return Connection(settings, named, None if restore is None else as_folder("restore", restore))
 
 
@@ -155,6 +169,11 @@ class Connection:
             venue: Venue | None = assigned_venue.get()
             if venue is None:
                 ticket = stack.enter_context(self._entrance.enter())
+                if not IS_NATIVE and (ticket is None or ticket.local_rank == 0):
+                    slower = "so it runs on numpy and sockets, which is slower"
+                    warnings.warn(
+                        f"{NOT_BUILT}, {slower}; {HOW_TO_BUILD}", RuntimeWarning, stacklevel=3
+                    )
                 venue = ProcessVenue(ticket, self._settings.op_timeout)
             venue.take_device(self._device)
             self._tree = RankTree(venue, self._settings)

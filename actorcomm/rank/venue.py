@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from actorcomm.arrays.devices import this_rank
+from actorcomm.arrays.loops import IS_NATIVE
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.cluster.addresses import choose_host
 from actorcomm.cluster.dumps import offer_dumps
@@ -66,7 +67,7 @@ class ProcessVenue:
 
     def open_transport(self, session: int, transport: str, seating: Seating) -> Transport:
         broker = None if self._ticket is None else _broker(self._ticket, session, seating.view)
-        return assembly.open_transport(seating, broker, transport)
+        return assembly.open_transport(seating, broker, transport if IS_NATIVE else "tcp")
 
     def open_courier(
         self, session: int, transport: str, mailroom: Mailroom, pool: BufferPool
@@ -74,7 +75,8 @@ class ProcessVenue:
         if self._ticket is None:
             return None
         broker = _broker(self._ticket, session, LASTING)
-        return LinkCourier(self._ticket.member, broker, transport == "tcp", pool, mailroom)
+        tcp_only = transport == "tcp" or not IS_NATIVE
+        return LinkCourier(self._ticket.member, broker, tcp_only, pool, mailroom)
 
 
 assigned_venue: ContextVar[Venue | None] = ContextVar("assigned_venue", default=None)

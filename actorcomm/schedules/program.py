@@ -3,31 +3,14 @@
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from enum import IntEnum
 from typing import NamedTuple
+
+from actorcomm.arrays.codes import Code as Code
 
 # The regions that a program is run with. The lane supplies the first three. More may follow SOURCE.
 SLOTS, FRONT_CELLS, BACK_CELLS, HEADER, AREA, TARGET, SOURCE = range(7)
 
 STREAM_FROM_BYTES = 8 << 20  # A target this large would only push other data out of the cache.
-
-
-class Code(IntEnum):
-    COPY = 0
-    COPY_STREAMING = 1  # bypasses the cache
-    REDUCE = 2  # combines the INPUT instructions that follow it, in their order
-    REDUCE_STREAMING = 3
-    INPUT = 4
-    SWAP = 5  # exchanges the front and back cells, for later programs too
-    SIGNAL = 6  # tells the other members that this one has reached a step
-    WAIT = 7  # until all other members have signalled that step
-    MATCH = 8  # pauses the program unless all members' headers are the same
-    PAUSE = 9
-    COMMIT = 10  # after this, no instruction may wait; before it, none may write a caller's buffer
-    SEND = 11  # only queues the bytes; a later write to them waits until they have gone
-    RECEIVE = 12  # waits for the next bytes from a member
-    START = 13  # starts the clock
-    HOLD = 14  # notes that this member has its whole result, and writes down the clock
 
 
 class Place(NamedTuple):

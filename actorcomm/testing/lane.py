@@ -1,33 +1,26 @@
 """Runs a schedule's programs over simulated streams, as arrays/native/lane.c does over links."""
 
 import random
-import struct
 from collections.abc import Callable, Set
 from functools import cache
-from typing import Any
-
-import numpy as np
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.arrays.loops import DONE, FLAG_BYTES, PAUSED, STALLED, Lane
+from actorcomm.arrays.fallback.interpreter import DONE, INSTRUCTION, STALLED, Interpreter
+from actorcomm.arrays.fallback.views import flat
+from actorcomm.arrays.loops import FLAG_BYTES, Lane
 from actorcomm.schedules.program import HEADER, Code
 from actorcomm.testing.fabric import Stream
 from actorcomm.testing.process import Latch, Process
 
-_INSTRUCTION = struct.Struct("6q")
-_COPIES = {Code.COPY, Code.COPY_STREAMING}
-_REDUCTIONS = {Code.REDUCE, Code.REDUCE_STREAMING}
 GREETING_SHARE = 0.25  # of the deaths in an exchange whose greeting is a program of its own
 
 
-class SimulatedLane:
+class SimulatedLane(Interpreter):
     """Implements `Runner` and `Links`.
 
     A program that waits is taken further by the arrival that it waits for, not by its own thread,
     which saves a switch of threads for each packet.
     """
-
-    met_ns = 0  # Only traces need it, and a simulation takes none.
 
     def __init__(
         self,
@@ -39,7 +32,8 @@ class SimulatedLane:
         die: Callable[[], None],
     ) -> None:
         """`stream` gives the one from a member to another."""
-        self._process, self._scheduler, self._size = process, process.scheduler, size
+        super().__init__(size)
+        self._process, self._scheduler = process, process.scheduler
         self._rng, self._die, self._used = rng, die, list[Stream]()
 
         def open_stream(sender: int, receiver: int) -> Stream:
@@ -49,12 +43,7 @@ class SimulatedLane:
         self._to = cache(lambda member: open_stream(place, member))
         self._from = cache(lambda member: open_stream(member, place))
         self._arithmetic = Lane(bytearray(FLAG_BYTES), 0, 1, 0, 0)
-        self.finished, self.in_progress, self.held = 0, False, False
-        self._program, self._position, self._received = b"", 0, 0
-        self._regions: list[Array] = []
-        self._fatal_position = -1
-        self._started_at = 0.0
-        self._halted = False
+        self._received, self._fatal_position = 0, -1
         self._awaited: Stream | None = None
         self._outcome: int | Exception = STALLED
         self._returned = Latch(self._scheduler)
@@ -75,11 +64,11 @@ class SimulatedLane:
         if self._awaited is not None:
             self._go_on()
 
-    def run(self, program: bytes, patience_ns: int, /, *regions: Any) -> int:
+    def run(self, program: bytes, patience_ns: int, /, *regions: object) -> int:
         if not self.in_progress or program != self._program:
             self._program, self._position = program, 0
             self._fatal_position = self._draw_fatal_position()
-        self._regions = [np.frombuffer(region, np.uint8) for region in regions]
+        self._regions = [*[flat(b"")] * HEADER, *map(flat, regions)]
         self.in_progress, self._returned = True, Latch(self._scheduler)
         self._go_on()
         self._returned.wait()
@@ -91,13 +80,10 @@ class SimulatedLane:
     def _draw_fatal_position(self) -> int:
         if self._process.exchanges_to_live > 0:
             return -1
-        length = len(self._program) // _INSTRUCTION.size
+        length = self._length
         if self._instruction(length - 1)[0] == Code.PAUSE:
             return self._rng.randrange(length) if self._rng.random() < GREETING_SHARE else -1
         return self._rng.randint(0, length)
-
-    def _instruction(self, position: int) -> tuple[int, ...]:
-        return _INSTRUCTION.unpack_from(self._program, position * _INSTRUCTION.size)
 
     def _go_on(self) -> None:
         if self._process.owner.is_stopped:
@@ -119,58 +105,34 @@ class SimulatedLane:
         if self._awaited is not None:
             self._awaited.on_arrival = None
             self._awaited = None
-        length = len(self._program) // _INSTRUCTION.size
-        while True:
-            if self._position == self._fatal_position:
-                self._die()
-                return None
+        length = self._length
+        while self._position != self._fatal_position:
             if self._position == length:
-                break
-            code, target, target_at, source, source_at, nbytes = self._instruction(self._position)
-            if code == Code.SEND:
-                data = self._locate(source, source_at, nbytes).copy()
-                self._to(target).send(self._process, data, nbytes)
-            elif code == Code.RECEIVE:
-                if self._halted:
-                    return STALLED
-                if not self._receive(self._from(source), self._locate(target, target_at, nbytes)):
-                    return None
-            elif code in _COPIES or code in _REDUCTIONS:
-                start, count = (
-                    self._position * _INSTRUCTION.size,
-                    1 + source_at * (code not in _COPIES),
-                )
-                piece = self._program[start : start + count * _INSTRUCTION.size]
-                self._arithmetic.run_briefly(piece, 0, *self._regions)
-            elif code == Code.START:
-                self._started_at = self._scheduler.now
-            elif code == Code.HOLD:
-                elapsed_ns = round((self._scheduler.now - self._started_at) * 1e9)
-                struct.pack_into("q", self._locate(target, target_at, nbytes).data, 0, elapsed_ns)
-                self.held = True
-            elif code == Code.MATCH:
-                headers = self._locate(source, 0, self._size * source_at).reshape(-1, source_at)
-                if (headers[:, :nbytes] != headers[0, :nbytes]).any():
-                    return PAUSED
-            elif code == Code.PAUSE:
-                return PAUSED
-            elif code == Code.COMMIT:
-                self.held = True
-                if self._halted:
-                    return STALLED
-            elif code != Code.INPUT:
-                raise ValueError(f"{Code(code).name} needs shared memory, which is not simulated")
-            self._position += 1
-        self.finished, self.in_progress, self.held = self.finished + 1, False, False
-        self._process.exchanges_to_live -= 1
-        return DONE
+                self._finish()
+                self._process.exchanges_to_live -= 1
+                return DONE
+            if (status := self._step()) != DONE:
+                return status if self._awaited is None else None
+        self._die()
+        return None
 
-    def _locate(self, region: int, at: int, nbytes: int) -> Array:
-        if region < HEADER or at < 0 or at + nbytes > len(self._regions[region - HEADER]):
-            raise ValueError(f"instruction {self._position} is invalid")
-        return self._regions[region - HEADER][at : at + nbytes]
+    def _now_ns(self) -> int:
+        return round(self._scheduler.now * 1e9)
 
-    def _receive(self, stream: Stream, target: Array) -> bool:
+    def _send(self, member: int, source: Array) -> None:
+        self._to(member).send(self._process, source.copy(), source.size)
+
+    def _reduce(self, kernel: int, target: Array, count: int) -> None:
+        """With the kernels that a real job would use."""
+        start = self._position * INSTRUCTION.size
+        piece = self._program[start : start + (1 + count) * INSTRUCTION.size]
+        self._arithmetic.run_briefly(piece, 0, *self._regions[HEADER:])
+
+    def _release(self, target: Array | None) -> bool:
+        return True
+
+    def _receive(self, member: int, target: Array) -> bool:
+        stream = self._from(member)
         while stream.arrived:
             packet = stream.arrived.popleft()
             count = min(len(packet), len(target) - self._received)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.compression.noise import seed_of
+from actorcomm.arrays.noise import seed_of
 from actorcomm.errors import InvalidArgument
 from actorcomm.torch.layers import hollow, split
 from actorcomm.torch.parameters import view_of

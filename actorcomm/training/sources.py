@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actorcomm.arrays.dtypes import Array
-from actorcomm.compression.noise import seed_of
+from actorcomm.arrays.noise import seed_of
 from actorcomm.errors import InvalidArgument
 
 

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from actorcomm.arrays import _native
+from actorcomm.arrays.noise import noise
 from actorcomm.compression import BF16, FP16, OneBit, Quantize
-from actorcomm.compression.noise import noise
 from actorcomm.compression.norms import is_finite, owe
 from actorcomm.compression.powersgd import orthonormal, outer, project
 from actorcomm.compression.randomk import draw_places

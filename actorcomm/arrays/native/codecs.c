@@ -14,7 +14,7 @@
 #define LANES 16        /* of a sum, whose order the compiler may not change by itself */
 #define DEPENDENT 1e-13 /* Of a vector that earlier ones leave so little, only rounding is left. */
 
-/* As compression/noise.py has it. */
+/* As arrays/noise.py has it. */
 INLINE uint32_t noise(uint32_t seed, uint32_t index) {
     uint32_t x = index * 0x9E3779B1u + seed;
     x = (x ^ (x >> 16)) * 0x7FEB352Du;

@@ -18,16 +18,21 @@ from actorcomm.transports.memory import MemoryFile
 
 PROBE_MIB = 96  # more than a container's /dev/shm usually holds, which must not matter
 FEW_DESCRIPTORS = 4096
+_TRANSPORT, _MEDIUM = ("shm", "shared memory") if loops.IS_NATIVE else ("tcp", "sockets")
 
 
 def examine() -> Iterator[Finding]:
     rebuild = "install actorcomm again on this machine, which rebuilds the kernels"
-    yield from isolate("C kernels", rebuild, check_kernels)
+    if loops.IS_NATIVE:
+        yield from isolate("C kernels", rebuild, check_kernels)
+    else:
+        text = f"{loops.NOT_BUILT}, so jobs run on numpy and sockets, which is slower"
+        yield Finding("problem", "C kernels", text, loops.HOW_TO_BUILD)
     allow = "free some memory, and let this process call memfd_create"
     yield from isolate("shared memory", allow, check_allocation)
     yield check_descriptors()
     connect = "mend any problem above, and let processes use loopback and Unix sockets"
-    yield from isolate("shared memory", connect, check_all_reduce, ranks=2)
+    yield from isolate(_MEDIUM, connect, check_all_reduce, ranks=2)
     yield check_secret()
 
 
@@ -59,10 +64,10 @@ def check_descriptors() -> Finding:
 
 
 def check_all_reduce() -> Iterator[Finding]:
-    with ac.connect(transport="shm", device="cpu") as comm:
+    with ac.connect(transport=_TRANSPORT, device="cpu") as comm:
         trial.check_all_reduce(comm, np.asarray, np.asarray)
         if comm.rank == comm.leader:
-            yield Finding("ok", "shared memory", f"an all-reduce on {comm.size} ranks is right")
+            yield Finding("ok", _MEDIUM, f"an all-reduce on {comm.size} ranks is right")
 
 
 def check_secret() -> Finding:

@@ -14,8 +14,8 @@ from typing import Any
 
 from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
+from actorcomm.arrays.noise import seed_of
 from actorcomm.comm.operation import Operation
-from actorcomm.compression.noise import seed_of
 from actorcomm.errors import CheckpointError, InvalidArgument, name_ranks, require_count
 from actorcomm.optim import SGD
 from actorcomm.optim.actor import Export, Import, Update

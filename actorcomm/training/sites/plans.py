@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from actorcomm.arrays.noise import seed_of
 from actorcomm.compression.codec import require_share
-from actorcomm.compression.noise import seed_of
 from actorcomm.errors import require_count, require_number
 from actorcomm.training.sources import Cursor, Source, Span
 

@@ -3,8 +3,7 @@
 import hashlib
 
 import numpy as np
-
-from actorcomm.arrays.dtypes import Array
+import numpy.typing as npt
 
 
 def seed_of(*parts: int | str) -> int:
@@ -12,10 +11,9 @@ def seed_of(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def noise(seed: int, count: int) -> Array:
+def noise(seed: int, count: int, first: int = 0) -> npt.NDArray[np.uint32]:
     """Uniform uint32s: a hash of each one's place. The quantizing kernels have the same."""
-    x = np.arange(count, dtype=np.uint32) * 0x9E3779B1 + (seed & 0xFFFFFFFF)
+    x = np.arange(count, dtype=np.uint32) * 0x9E3779B1 + ((seed + first * 0x9E3779B1) & 0xFFFFFFFF)
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
-    hashed: Array = x ^ (x >> 16)
-    return hashed
+    return x ^ (x >> 16)
