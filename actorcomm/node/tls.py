@@ -2,12 +2,12 @@
 
 import asyncio
 import datetime
-import os
 import socket
 import ssl
 
 from actorcomm.errors import ActorcommError
 from actorcomm.node.stream import Stream
+from actorcomm.syscalls import memfd_create
 
 CHUNK_BYTES = 256 << 10
 
@@ -20,7 +20,7 @@ class Tls:
         self._server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._server.num_tickets = 0
         # OpenSSL wants a path, and the key must not touch a disk.
-        with open(os.memfd_create("actorcomm-tls"), "wb") as file:
+        with open(memfd_create("actorcomm-tls"), "wb") as file:
             file.write(identity)
             file.flush()
             self._server.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.messages import Member
+from actorcomm.syscalls import memfd_create
 
 # The first byte of what a rank leaves. It is written last, so that a torn file has neither.
 RETURNED, RAISED = b"v", b"x"
@@ -88,7 +89,7 @@ class Exit(NamedTuple):
 
 
 def new_file() -> io.BufferedRandom:
-    return open(os.memfd_create("actorcomm-spawn"), "r+b")
+    return open(memfd_create("actorcomm-spawn"), "r+b")
 
 
 def append_exit(exits: int, member: Member, code: int, left: int) -> None:

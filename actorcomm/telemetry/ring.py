@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from actorcomm.syscalls import memfd_create
+
 CAPACITY = 1 << 16  # events, between two looks of the reader
 
 # The serial comes last in memory and in writing, so a reader that finds it finds the rest.
@@ -43,7 +45,7 @@ class Ring:
     def __init__(self, address: str | None = None) -> None:
         """Makes a new one, or opens another process's by its `address`."""
         name = f"actorcomm-trace-{secrets.token_hex(8)}"
-        self._fd = _open(*address.split()) if address else os.memfd_create(name)
+        self._fd = _open(*address.split()) if address else memfd_create(name)
         try:
             os.ftruncate(self._fd, CAPACITY * RECORD_BYTES)
             self._memory = mmap.mmap(self._fd, CAPACITY * RECORD_BYTES)

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Iterator
 
 from actorcomm.errors import ActorcommError
+from actorcomm.syscalls import memfd_create
 
 
 class MemoryFile:
     """Owns one descriptor of a memfd: a new one, unless given."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("actorcomm") if fd is None else fd
+        self.fd = memfd_create("actorcomm") if fd is None else fd
         weakref.finalize(self, os.close, self.fd).atexit = False
 
     def map_sparse(self, nbytes: int) -> mmap.mmap:
