@@ -5,7 +5,9 @@ import functools
 import os
 import sys
 import time
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from actorcomm.cluster.placement import find_other_launcher
@@ -38,7 +40,12 @@ class MpiWorld:
         self.library = Mpi(self._world)
 
     def all_gather(self, value: bytes) -> list[bytes]:
-        return list(self._world.allgather(value))
+        """Not by mpi4py's `allgather`, which would unpickle what arrives."""
+        lengths = array("i", [0] * self.size)
+        self._world.Allgather(array("i", [len(value)]), lengths)
+        joined = bytearray(sum(lengths))
+        self._world.Allgatherv(value, (joined, list(lengths)))
+        return [bytes(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
 
 
 @functools.cache

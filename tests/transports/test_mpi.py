@@ -1,6 +1,7 @@
 """`transport="mpi"`, under mpiexec. The conformance test has a setting for it too."""
 
 import os
+import pickle
 import random
 import time
 
@@ -19,12 +20,14 @@ def beside_the_users_own_calls():
 
     world = MPI.COMM_WORLD
     receipt = world.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)
+    MPI.pickle.__init__(pickle.dumps, lambda _: pytest.fail("something was unpickled"))
     with ac.connect(transport="mpi") as comm:
         assert (comm.rank, comm.size) == (world.rank, world.size)
         libraries.check_all(comm, "mpi")
     mpi.MAX_COUNT = 700  # as if the arrays were too long for a C int
     with ac.connect(transport="mpi") as comm:
         libraries.check_every_collective(comm, "mpi")
+    MPI.pickle.__init__(pickle.dumps, pickle.loads)
     world.send(world.rank, (world.rank + 1) % world.size)
     return receipt.wait()
 
