@@ -135,7 +135,7 @@ def _find_groups_store(placement: Placement) -> Store | None:
     if placement.way is not Way.PORT or torch is None or not torch.is_initialized():
         return None
     is_same_job = (torch.get_rank(), torch.get_world_size()) == (placement.rank, placement.size)
-    return torch._get_default_store() if is_same_job else None
+    return torch.group.WORLD.get_group_store() if is_same_job else None
 
 
 @atexit.register  # On import, so that it runs after open connections have been left.

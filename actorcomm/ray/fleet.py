@@ -4,6 +4,7 @@ The founder runs beside the driver, and has no ranks. As the oldest node it brea
 job outlives any one worker. It also shows the job's notices, and says how the job ended.
 """
 
+import inspect
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,16 +85,11 @@ class Fleet:
     def _request(self, berth: _Berth, machine: str | None) -> None:
         """Plain actors: a placement group would take no replacement until it had room for all."""
         demand = demand_of(berth.ranks, self._per_rank)
-        strategy = "SPREAD"
-        if machine is not None:
-            strategy = NodeAffinitySchedulingStrategy(
-                machine, soft=True, _spill_on_unavailable=True
-            )
         berth.keeper = ray.remote(
             num_cpus=demand.pop("CPU", 0),
             num_gpus=demand.pop("GPU", 0),
             resources=demand,
-            scheduling_strategy=strategy,
+            scheduling_strategy=_strategy_for(machine),
             max_restarts=0,
         )(Keeper).remote()
         charter = replace(self._joiner, ranks=berth.ranks)
@@ -200,6 +196,16 @@ class Fleet:
     def _describe(self, berth: _Berth) -> str:
         count = f"{berth.ranks} rank{'s' if berth.ranks != 1 else ''}"
         return f"a node of {count}, with {_list(demand_of(berth.ranks, self._per_rank))}"
+
+
+def _strategy_for(machine: str | None) -> object:
+    """Without Ray's private option, an actor would wait for a busy machine beside a free one."""
+    if machine is None:
+        return "SPREAD"
+    if "_spill_on_unavailable" not in inspect.signature(NodeAffinitySchedulingStrategy).parameters:
+        _say(f"Ray {ray.__version__} cannot just prefer a machine, so it chooses one itself")
+        return "SPREAD"
+    return NodeAffinitySchedulingStrategy(machine, soft=True, _spill_on_unavailable=True)
 
 
 def _list(resources: Resources) -> str:

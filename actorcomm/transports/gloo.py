@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 _INTEGERS = ("int8", "uint8", "int32", "int64")
 # Not the 16-bit floats, whose partial sums Gloo rounds at every hop.
 _FLOATS = ("float32", "float64")
+# Private or old names of ProcessGroupGloo's. It has no other way to choose an address.
+_UNPROMISED = attrgetter(
+    "_Options._devices",
+    "_Options._threads",
+    "_Options._timeout",
+    "_allgather_base",
+    "alltoall_base",
+)
 
 # A call whose connection breaks in the middle of a message runs on until its timeout, and dropping
 # its group would wait for that. So such groups are kept here, by their work, even at exit.
@@ -42,6 +51,13 @@ def load_torch() -> Any:
         raise Unavailable(f'transport="gloo" needs torch, and {cause}. {remedy}') from None
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         raise Unavailable(f"this torch was built without Gloo. {remedy}")
+    try:
+        _UNPROMISED(torch.distributed.ProcessGroupGloo)
+    except AttributeError as error:
+        raise Unavailable(
+            f'transport="gloo" needs {error.name}, which torch 2.13 has and torch '
+            f"{torch.__version__} lacks. Use another transport, or a later actorcomm."
+        ) from None
     return torch
 
 

@@ -1,5 +1,6 @@
 """What `actorcomm.ray` decides without a cluster."""
 
+import importlib
 import itertools
 import subprocess
 import sys
@@ -62,6 +63,17 @@ def test_a_bad_call_is_refused(monkeypatch, options, message):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))
     with pytest.raises(ac.InvalidArgument, match=message):
         ac.ray.run(lambda comm: None, 2, **options)
+
+
+def test_a_ray_without_its_private_option_places_nodes_itself(monkeypatch, capfd):
+    strategies = SimpleNamespace(NodeAffinitySchedulingStrategy=lambda node_id, soft: None)
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="9.0"))
+    monkeypatch.setitem(sys.modules, "ray.util.scheduling_strategies", strategies)
+    for name in "actorcomm.ray.fleet", "actorcomm.ray.keeper":  # They must not keep that Ray.
+        monkeypatch.setitem(sys.modules, name, None)
+        del sys.modules[name]
+    assert importlib.import_module("actorcomm.ray.fleet")._strategy_for("machine") == "SPREAD"
+    assert "Ray 9.0 cannot just prefer a machine" in capfd.readouterr().err
 
 
 def test_ray_is_imported_only_by_the_call_which_names_the_extra():

@@ -1,12 +1,16 @@
 """`transport="gloo"`. The conformance and kill tests have a setting for it too."""
 
 import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import pytest
 
 import actorcomm as ac
 from actorcomm.transports import gloo
+from actorcomm.transports.gloo import load_torch
 from tests.jobs import await_mark, mark, until
 from tests.transports import libraries
 
@@ -89,6 +93,15 @@ def test_without_torch():
     said = libraries.run_alone("gloo", hidden="torch")
     assert said.startswith('Unavailable transport="gloo" needs torch, and it is not installed')
     assert "pip install '.[torch]'" in said
+
+
+def test_a_torch_that_has_changed_its_private_names(monkeypatch):
+    dist = SimpleNamespace(is_available=lambda: True, is_gloo_available=lambda: True)
+    dist.ProcessGroupGloo = SimpleNamespace(_Options=object)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(distributed=dist, __version__="9.0"))
+    monkeypatch.setitem(sys.modules, "torch.distributed", dist)
+    with pytest.raises(ac.Unavailable, match=r"needs _devices, .* torch 9\.0 lacks"):
+        load_torch()
 
 
 def test_an_interface_that_is_not_there():
