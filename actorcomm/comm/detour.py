@@ -27,12 +27,13 @@ from actorcomm.errors import Unavailable
 from actorcomm.schedules.crossing import is_folding_cheaper
 from actorcomm.schedules.pattern import Kind
 from actorcomm.telemetry import ring
+from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.base import Move
 from actorcomm.transports.carry import Carrier
 from actorcomm.transports.library import Library
 
 
-def with_detours(steps: Steps, pending: Pending, party: Party, group: str) -> Steps:
+def with_detours(steps: Steps, pending: Pending, party: Party, group: str, meter: Meter) -> Steps:
     """The same steps, but for each `Detour` that they would be answered with."""
     if pending.marks:
         this_rank.require().follow(pending.marks)
@@ -44,17 +45,20 @@ def with_detours(steps: Steps, pending: Pending, party: Party, group: str) -> St
             value = end.value
             break
         if isinstance(value := (yield request), Detour):
-            value, has_detoured = (yield from _Trip(value, pending, party, group).make()), True
+            value = yield from _Trip(value, pending, party, group, meter).make()
+            has_detoured = True
     if has_detoured and this_rank.gpu is not None:
         this_rank.require().drain()
     return value
 
 
 class _Trip:
-    def __init__(self, detour: Detour, pending: Pending, party: Party, group: str) -> None:
+    def __init__(
+        self, detour: Detour, pending: Pending, party: Party, group: str, meter: Meter
+    ) -> None:
         this_rank.work_here()  # Another thread may have found the GPU since this one began.
         self._signature, self._move = detour.signature, detour.plan()
-        self._pending, self._party, self._group = pending, party, group
+        self._pending, self._party, self._group, self._meter = pending, party, group, meter
         self._uses_gpu = any(map(sides.on_gpu, (self._move.target, *self._move.sources)))
         self._stamp = 0
 
@@ -150,8 +154,7 @@ class _Trip:
     ) -> Generator[Request, Any, None]:
         party = self._party
         ranks, place = tuple(party.ranks[each] for each in places), places.index(party.place)
-        party.is_in_library, meter = True, self._pending.operation._meter
-        began = 0.0 if meter is None else meter.now()
+        party.is_in_library, began = True, self._meter.now()
         try:
             is_done = party.fabric.run(
                 self._group,
@@ -163,7 +166,6 @@ class _Trip:
             )
         finally:
             party.is_in_library = False
-        if meter is not None:
-            meter.span(ring.Kind.WIRE, library.name, began)
+        self._meter.span(ring.Kind.WIRE, library.name, began)
         if not is_done:
             yield Interruption()

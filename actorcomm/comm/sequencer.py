@@ -288,7 +288,7 @@ class Sequencer:
         head.bytes_sent, head.algorithm = 0, ""
         head.began = self._now() if head.began is None else head.began
         steps = head.procedure(self._party) if is_under_way else self._steps(head, self._party)
-        head.steps = with_detours(steps, head, self._party, self._name)
+        head.steps = with_detours(steps, head, self._party, self._name, self._meter)
         head.request = next(head.steps)
         return True
 
