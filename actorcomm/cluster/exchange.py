@@ -39,7 +39,7 @@ class Exchange:
         self._connections: set[Connection] = set()  # with those of this node to itself
         self._opening: set[Line] = set()
         self._dials: dict[Address, asyncio.Task[Connection | Disconnected]] = {}
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: wire.Context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 2 * SOCKETS_PER_LINE * MAX_CONNECTIONS)
 
     async def dial(self, address: Address) -> Connection:

@@ -11,7 +11,7 @@ from actorcomm.cluster import trunk, wire
 from actorcomm.cluster.doorkeeper import Doorkeeper
 from actorcomm.cluster.line import Line, silence
 from actorcomm.cluster.listeners import address_of
-from actorcomm.cluster.pump import MORE, NOW, Pump
+from actorcomm.cluster.pump import Pump
 from actorcomm.cluster.secret import SECRET_REMEDY, Keys
 from actorcomm.protocol.joining import Answer, Inquiry, Knock, Refusal, Searching, Visit
 from actorcomm.protocol.messages import PROTOCOL_VERSION
@@ -35,9 +35,7 @@ class Gate:
         self, keys: Keys, listener: socket.socket, timeout: float, say: Callable[[str], None]
     ) -> None:
         self.address = address_of(listener)
-        self.own_answer = Searching(
-            secrets.token_hex(12)
-        )  # for a node that has yet to find its job
+        self.own_answer = Searching(secrets.token_hex(12))  # until the node has found its job
         self.answer: Answer = NO_JOB
         self.on_trunk: Callable[[Line], None] | None = None
         self.on_line: Callable[[Line], None] | None = None
@@ -45,7 +43,7 @@ class Gate:
         self._loop = asyncio.get_running_loop()
         self._lines: dict[bytes, Line] = {}
         self._dismissed: set[bytes] = set()  # ZeroMQ cannot hang up on one caller.
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: wire.Context = zmq.Context()
         self._doorkeeper = Doorkeeper(self._context, keys)
         self._socket = trunk.open_end(self._context, zmq.ROUTER, timeout)
         self._socket.router_mandatory = True
@@ -70,9 +68,7 @@ class Gate:
                 line.lose(silence(self._timeout))
 
     def _read(self) -> None:
-        caller, data = self._pump.receive(NOW), self._pump.receive(NOW)
-        while self._socket.get(zmq.RCVMORE):
-            self._pump.receive(NOW)
+        caller, data = self._pump.receive_from()
         if (line := self._lines.get(caller)) is not None:
             line.on_frame(data)
         elif caller not in self._dismissed:
@@ -93,7 +89,7 @@ class Gate:
             self._say(f"turned away a node: {reason}")
             self._dismiss(caller, Refusal(reason))
         elif isinstance(message, Inquiry):
-            self._send(caller, wire.encode(self.answer))
+            self._pump.send_to(caller, wire.encode(self.answer))
         elif taker is None:
             self._dismiss(caller, NO_JOB if isinstance(message, Visit) else NO_ACTORS)
         else:
@@ -101,7 +97,7 @@ class Gate:
             taker(line)
 
     def _dismiss(self, caller: bytes, refusal: Refusal) -> None:
-        self._send(caller, wire.encode(refusal))  # It will hang up.
+        self._pump.send_to(caller, wire.encode(refusal))  # It will hang up.
         self._dismissed.add(caller)
 
     def _hear_event(self, event: int, value: int) -> None:
@@ -121,26 +117,12 @@ class Gate:
     def _probe(self) -> None:
         """ZeroMQ says that a connection has ended, but only a send tells which."""
         callers = {*self._lines, *self._dismissed}
-        if gone := [caller for caller in callers if not self._send(caller, trunk.PROBE)]:
+        if gone := [each for each in callers if not self._pump.send_to(each, trunk.PROBE)]:
             self._pump.drain()  # their last words
         for caller in gone:
             if (line := self._lines.get(caller)) is not None:
                 line.lose(silence(self._timeout))
             self._dismissed.discard(caller)
-
-    def _send(self, caller: bytes, data: bytes | memoryview) -> bool:
-        if not self._pump.is_open:
-            return False
-        try:
-            self._pump.send(caller, MORE)
-            self._pump.send(data, NOW)
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            return False
-        finally:
-            self._pump.after_send()
-        return True
 
 
 class _AcceptedLine(Line):
@@ -149,7 +131,7 @@ class _AcceptedLine(Line):
         self._gate, self._caller = gate, caller
 
     def send(self, frame: bytes | memoryview) -> None:
-        self._gate._send(self._caller, frame)
+        self._gate._pump.send_to(self._caller, frame)
 
     def close(self) -> None:
         """The caller hangs up on a `Refusal`, a `Bye`, or a `Verdict` against the line."""

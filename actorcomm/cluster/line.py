@@ -1,6 +1,7 @@
 """One TCP connection between two nodes. It is never reconnected, which would hide a loss."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -94,9 +95,7 @@ def silence(timeout: float) -> Disconnected:
 class DialedLine(Line):
     """Calls the gate at an IP address."""
 
-    def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], keys: Keys, peer: Address, timeout: float
-    ) -> None:
+    def __init__(self, context: wire.Context, keys: Keys, peer: Address, timeout: float) -> None:
         super().__init__()
         self._timeout, self._was_open = timeout, False
         self._socket = socket = trunk.open_end(context, zmq.DEALER, timeout)
@@ -117,11 +116,8 @@ class DialedLine(Line):
 
     def send(self, frame: bytes | memoryview) -> None:
         if self._pump.is_open:
-            try:
-                self._pump.send(frame, NOW)
-            except zmq.Again:
-                return
-            self._pump.after_send()
+            with contextlib.suppress(zmq.Again):
+                self._pump.send(frame)
 
     def close(self) -> None:
         if self._was_open and self._pump.is_open:

@@ -13,8 +13,8 @@ from zmq.utils.monitor import parse_monitor_message
 FRAMES_PER_TURN = 16  # A busy peer must not starve the loop.
 
 # ZeroMQ's enums are slow to combine.
-NOW, MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT)
-_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
+NOW, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT)
+_EVENTS, _RCVMORE, _POLLIN = zmq.EVENTS, zmq.RCVMORE, int(zmq.POLLIN)
 
 _numbers = itertools.count()
 
@@ -25,8 +25,8 @@ class Pump:
     def __init__(self, socket: zmq.Socket[bytes], read: Callable[[], None]) -> None:
         self._socket, self._read, self._loop = socket, read, asyncio.get_running_loop()
         # pyzmq's sockets are slow to give any attribute, and wrap `send` in Python.
-        self.send: Callable[[bytes | memoryview, int], object]
-        self.send = functools.partial(zmq.backend.Socket.send, socket)
+        self._send: Callable[[bytes | memoryview, int], object]
+        self._send = functools.partial(zmq.backend.Socket.send, socket)
         self.receive: Callable[[int], bytes] = socket.recv
         self._get: Callable[[int], Any] = socket.get
         self._monitor: Pump | None = None
@@ -45,10 +45,34 @@ class Pump:
 
         self._monitor = Pump(monitor, read)
 
-    def after_send(self) -> None:
-        """The descriptor signals only a change, and a send can swallow that."""
-        if not self._is_due and self._has_message():
-            self._come_back()
+    def send(self, frame: bytes | memoryview) -> None:
+        """It never blocks, and raises `zmq.Again` instead."""
+        try:
+            self._send(frame, NOW)
+        finally:
+            self._look_again()
+
+    def send_to(self, caller: bytes, frame: bytes | memoryview) -> bool:
+        """From a ROUTER that is `router_mandatory`. False if the caller has gone, or is full."""
+        if not self.is_open:
+            return False
+        try:
+            self._send(caller, _MORE)
+            self._send(frame, NOW)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        finally:
+            self._look_again()
+        return True
+
+    def receive_from(self) -> tuple[bytes, bytes]:
+        """On a ROUTER: the caller, and the first frame of its message."""
+        caller, frame = self.receive(NOW), self.receive(NOW)
+        while self._get(_RCVMORE):
+            self.receive(NOW)
+        return caller, frame
 
     def drain(self) -> None:
         """Read all that has arrived. Senders run out of room, since nothing is confirmed here."""
@@ -67,6 +91,11 @@ class Pump:
 
     def _has_message(self) -> bool:
         return self.is_open and bool(self._get(_EVENTS) & _POLLIN)
+
+    def _look_again(self) -> None:
+        """The descriptor signals only a change, and a send can swallow that."""
+        if not self._is_due and self._has_message():
+            self._come_back()
 
     def _come_back(self) -> None:
         if not self._is_due:

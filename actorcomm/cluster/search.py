@@ -31,7 +31,7 @@ LONGEST_PAUSE_S = 1.0
 
 @contextlib.contextmanager
 def calling(keys: Keys, peer: Address) -> Iterator[Line]:
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context: wire.Context = zmq.Context()
     with context, contextlib.closing(DialedLine(context, keys, peer, ANSWER_TIMEOUT_S)) as line:
         yield line
 

@@ -1,13 +1,13 @@
 """The node's end of the control links."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 
 import zmq
-import zmq.asyncio
 
 from actorcomm.cluster import wire
 from actorcomm.cluster.doorkeeper import Doorkeeper
+from actorcomm.cluster.pump import Pump
 from actorcomm.cluster.secret import Keys
 from actorcomm.protocol.messages import ToNode, ToRank
 
@@ -19,35 +19,33 @@ SOCKETS_PER_RANK = 3  # its liveness link, and both ends of that link's monitor
 class Switchboard:
     """Listens on a free loopback port. A caller is known by the bytes that ZeroMQ gives it."""
 
-    def __init__(self, keys: Keys, ranks: int) -> None:
-        self.context = zmq.asyncio.Context()
+    def __init__(self, keys: Keys, ranks: int, hear: Callable[[bytes, ToNode], None]) -> None:
+        self._hear = hear
+        self.context: wire.Context = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 1024 + SOCKETS_PER_RANK * ranks)
         self._doorkeeper = Doorkeeper(self.context, keys)
-        self._socket = wire.open_socket(self.context, zmq.ROUTER)
-        self._socket.router_mandatory = True
-        self._socket.backlog = 2048
-        keys.secure_as_node(self._socket)
-        self._socket.bind("tcp://127.0.0.1:*")
-        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-
-    async def messages(self) -> AsyncIterator[tuple[bytes, ToNode]]:
-        while True:
-            caller, *frames = await self._socket.recv_multipart()
-            try:
-                message = wire.decode(frames[0], ToNode)
-            except ValueError as error:
-                log.warning("dropped a message from a rank: %s", error)
-            else:
-                yield caller, message
+        socket = wire.open_socket(self.context, zmq.ROUTER)
+        socket.router_mandatory = True
+        socket.backlog = 2048
+        keys.secure_as_node(socket)
+        socket.bind("tcp://127.0.0.1:*")
+        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._pump = Pump(socket, self._read)
 
     def send(self, caller: bytes, message: ToRank) -> None:
-        try:
-            wire.send_now(self._socket, caller, wire.encode(message))
-        except zmq.ZMQError as error:
-            # The rank has just died, and the news of its exit is on the way.
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
+        """If it fails, the rank has just died, and the news of its exit is on the way."""
+        self._pump.send_to(caller, wire.encode(message))
 
     def close(self) -> None:
+        self._pump.close()
         self._doorkeeper.close()
         self.context.destroy(linger=0)
+
+    def _read(self) -> None:
+        caller, frame = self._pump.receive_from()
+        try:
+            message = wire.decode(frame, ToNode)
+        except ValueError as error:
+            log.warning("dropped a message from a rank: %s", error)
+        else:
+            self._hear(caller, message)

@@ -1,7 +1,6 @@
 """How the ZeroMQ sockets at both ends of a line are set up and closed."""
 
 import zmq
-import zmq.asyncio
 
 from actorcomm.cluster import wire
 
@@ -11,7 +10,7 @@ LONGEST_MS = 1 << 30  # 12 days
 PROBE = b""  # a frame that means nothing
 
 
-def open_end(context: zmq.Context[wire.Socket], kind: int, timeout: float) -> wire.Socket:
+def open_end(context: wire.Context, kind: int, timeout: float) -> zmq.Socket[bytes]:
     """A socket whose connections end after `timeout` seconds of silence."""
     socket = wire.open_socket(context, kind)
     # Nothing may be dropped. A peer that does not read misses heartbeats, which limits the queue.

@@ -53,7 +53,7 @@ class Trunks:
         self._keys, self._gate, self._timeout = keys, gate, timeout
         self._hear, self._refused = hear, refused
         self._loop = asyncio.get_running_loop()
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: wire.Context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 8192)
         self._dialled: dict[str, _Trunk] = {}
         self._accepted: set[Line] = set()

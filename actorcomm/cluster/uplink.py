@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 import zmq
-import zmq.asyncio
 
 from actorcomm.cluster import liveness, wire
 from actorcomm.cluster.environment import Ticket
+from actorcomm.cluster.pump import NOW, Pump
 from actorcomm.cluster.secret import Keys
 from actorcomm.errors import Disconnected
 from actorcomm.protocol import messages
@@ -54,12 +54,12 @@ class NodeUplink(Uplink):
         self.member, self._ticket = ticket.member, ticket
         self._answers: asyncio.Queue[messages.ToRank] = asyncio.Queue(maxsize=2)
         keys = Keys(ticket.secret)
-        self._context = zmq.asyncio.Context()
+        self._context: wire.Context = zmq.Context()
         self._responder, self._liveness_port = liveness.open_responder(self._context, keys)
-        self._socket = wire.open_socket(self._context, zmq.DEALER)
-        keys.secure_as_rank(self._socket)
-        self._socket.connect(ticket.node)
-        self._reader = asyncio.create_task(self._read())
+        socket = wire.open_socket(self._context, zmq.DEALER)
+        keys.secure_as_rank(socket)
+        socket.connect(ticket.node)
+        self._pump = Pump(socket, self._read)
 
     async def join(self, terms: Terms, failure_timeout: float) -> messages.Welcome:
         version, job, port = messages.PROTOCOL_VERSION, self._ticket.job, self._liveness_port
@@ -77,15 +77,15 @@ class NodeUplink(Uplink):
         )
 
     def send(self, message: messages.ToNode) -> None:
-        if not self._socket.closed:
-            wire.send_now(self._socket, wire.encode(message))
+        if self._pump.is_open:
+            self._pump.send(wire.encode(message))
 
     async def leave(self, leave: messages.Leave, timeout: float) -> None:
         self.send(leave)
         await self._answer(timeout)
 
     def close(self) -> None:
-        self._reader.cancel()
+        self._pump.close()
         self._context.destroy(linger=0)
 
     async def _answer(self, timeout: float) -> messages.ToRank | None:
@@ -95,16 +95,15 @@ class NodeUplink(Uplink):
         except TimeoutError:
             return None
 
-    async def _read(self) -> None:
-        while True:
-            message = wire.decode(await self._socket.recv(), messages.ToRank)
-            if isinstance(message, News):
-                self._deliver(message)
-            elif isinstance(message, messages.Tracing):
-                self.on_tracing(message)
-            elif not isinstance(message, messages.Probe):
-                self._answers.put_nowait(message)
-            elif self.on_probe is not None:
-                self.on_probe(message)
-            else:
-                self.send(messages.Finding(message.call, refusal="its tree is still starting"))
+    def _read(self) -> None:
+        message = wire.decode(self._pump.receive(NOW), messages.ToRank)
+        if isinstance(message, News):
+            self._deliver(message)
+        elif isinstance(message, messages.Tracing):
+            self.on_tracing(message)
+        elif not isinstance(message, messages.Probe):
+            self._answers.put_nowait(message)
+        elif self.on_probe is not None:
+            self.on_probe(message)
+        else:
+            self.send(messages.Finding(message.call, refusal="its tree is still starting"))

@@ -1,11 +1,10 @@
 """Control messages as msgpack. Decoding builds only the listed types, and checks every field."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgpack
 import msgspec
 import zmq
-import zmq.asyncio
 
 from actorcomm.protocol.messages import Message
 
@@ -13,7 +12,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_QUEUED_MESSAGES = 100_000
 HARMLESS_BYTES = 512
 
-Socket = TypeVar("Socket", bound=zmq.Socket[Any])
+Context = zmq.Context[zmq.Socket[bytes]]
 
 
 def encode(message: Message) -> bytes:
@@ -42,13 +41,7 @@ def whole(data: bytes | memoryview) -> bytes | memoryview:
     return data
 
 
-def send_now(socket: zmq.asyncio.Socket, *frames: bytes) -> None:
-    """Queue a message or raise: a control link never blocks its loop."""
-    sent: Any = socket.send_multipart(frames, zmq.DONTWAIT)
-    sent.result()
-
-
-def open_socket(context: zmq.Context[Socket], kind: int) -> Socket:
+def open_socket(context: Context, kind: int) -> zmq.Socket[bytes]:
     socket = context.socket(kind)
     socket.linger = 0  # Every last word is waited for, so none is left to flush.
     socket.maxmsgsize = MAX_MESSAGE_BYTES

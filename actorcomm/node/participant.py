@@ -275,9 +275,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         )
         self._stack.push_async_callback(self._traces.tracer.part)
         self._stack.push_async_callback(delegate.close)
-        self._stack.push_async_callback(
-            ranks.close
-        )  # First: a closed gate says that they are dead.
+        self._stack.callback(ranks.close)  # First: a closed gate says that they are dead.
         own_address = Address(_from_here(bound.host), bound.port)
         at_gate = advertised._replace(port=gate.address.port if gate else 0)
         master_port = address_of(self._stack.enter_context(reserve_port())).port

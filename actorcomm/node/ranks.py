@@ -59,7 +59,7 @@ class Ranks:
         self._id = secrets.token_hex(12)
         self._broker = Broker(self._id, keys.broker_token)
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
-        self._switchboard = Switchboard(keys, options.ranks)
+        self._switchboard = Switchboard(keys, options.ranks, self._take_call)
         self._processes: dict[Member, Process] = {}
         self._lineup: orders.Lineup | None = None
         self._addresses: dict[int, Address] = {}
@@ -67,14 +67,13 @@ class Ranks:
         self._unanswered: dict[int, tuple[bytes, messages.Hello]] = {}
         self._callers: dict[Member, bytes] = {}
         self._members: dict[bytes, Member] = {}
-        self._watches: dict[Member, asyncio.Task[object]] = {}
+        self._watches: dict[Member, liveness.Watch] = {}
         self._stopped_by: int | None = None
         self._cut_off: messages.CutOff | None = None
         self._doomed: set[Member] = set()  # They were running when the node was cut off.
         self._dismissed: set[Member] = set()  # How they end is no failure of theirs.
         self._changed = asyncio.Event()
         self.roster = Roster(self._send, report)
-        spawn(self._listen())
 
     def obey(self, order: orders.Order) -> None:
         match order:
@@ -140,22 +139,21 @@ class Ranks:
             self._changed.clear()
             await self._changed.wait()
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self._signal_all(signal.SIGKILL)
         for member in self._processes:
             self._traces.tracer.drop(member)
-        await asyncio.sleep(0)  # The cancelled watches close their sockets.
+        for watch in self._watches.values():
+            watch.close()
         self._switchboard.close()
         self._patchbay.close()
         self._broker.close()
 
-    async def _listen(self) -> None:
-        async for caller, message in self._switchboard.messages():
-            if isinstance(message, messages.Hello):
-                self._greet(caller, message)
-            elif (member := self._members.get(caller)) is not None:
-                self._hear(member, message)
-            await asyncio.sleep(0)  # A message that is ready at once does not yield.
+    def _take_call(self, caller: bytes, message: messages.ToNode) -> None:
+        if isinstance(message, messages.Hello):
+            self._greet(caller, message)
+        elif (member := self._members.get(caller)) is not None:
+            self._hear(member, message)
 
     def _hear(self, member: Member, message: messages.ToNode) -> None:
         self.roster.note_message(member, message)
@@ -197,7 +195,7 @@ class Ranks:
             self.roster.note_message(member, hello)
             pid = self._processes[member].pid
             self._traces.tracer.attend(member, pid, partial(self._send, member))
-            self._watches[member] = self._run(self._watch(hello))
+            self._watch(hello)
 
     def _spawn(self, member: Member) -> None:
         def exited(code: int) -> None:
@@ -274,12 +272,14 @@ class Ranks:
 
     def _stop_watching(self, member: Member) -> None:
         if (watch := self._watches.pop(member, None)) is not None:
-            watch.cancel()
+            watch.close()
 
-    async def _watch(self, hello: messages.Hello) -> None:
-        context, timeout = self._switchboard.context, hello.failure_timeout
-        await liveness.until_silent(context, self._keys, hello.liveness_port, timeout)
-        self._report(events.Silent(hello.member, timeout))
+    def _watch(self, hello: messages.Hello) -> None:
+        member, port, timeout = hello.member, hello.liveness_port, hello.failure_timeout
+        self._stop_watching(member)
+        report = partial(self._report, events.Silent(member, timeout))
+        context = self._switchboard.context
+        self._watches[member] = liveness.Watch(context, self._keys, port, timeout, report)
 
 
 async def _kill_after(seconds: float, process: Process) -> None:

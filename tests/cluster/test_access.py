@@ -8,6 +8,7 @@ import stat
 
 import pytest
 import zmq
+import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 import actorcomm as ac
@@ -32,27 +33,28 @@ def with_a_key_of_its_own(socket):
     "dress", [lambda socket: None, Keys("a wrong secret").secure_as_rank, with_a_key_of_its_own]
 )
 async def test_a_caller_without_the_secret_is_never_heard(dress):
-    switchboard = Switchboard(KEYS, ranks=2)
-    heard = switchboard.messages()
+    heard = asyncio.Queue()
+    switchboard = Switchboard(KEYS, 2, lambda _, message: heard.put_nowait(message))
+    context = zmq.asyncio.Context()
     try:
-        stranger, rank = (wire.open_socket(switchboard.context, zmq.DEALER) for _ in range(2))
+        stranger, rank = (wire.open_socket(context, zmq.DEALER) for _ in range(2))
         dress(stranger)
         monitor = stranger.get_monitor_socket(
             zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
         )
         stranger.connect(switchboard.endpoint)
-        wire.send_now(stranger, wire.encode(Knock("stranger")))
+        await stranger.send(wire.encode(Knock("stranger")))
         event = parse_monitor_message(await monitor.recv_multipart())["event"]
         stranger.monitor(None, 0)
         assert event == zmq.EVENT_DISCONNECTED
 
         KEYS.secure_as_rank(rank)
         rank.connect(switchboard.endpoint)
-        wire.send_now(rank, b"\xc1 not msgpack")
-        wire.send_now(rank, wire.encode(Knock("rank")))
-        assert (await anext(heard))[1] == Knock("rank")
+        await rank.send_multipart([b"\xc1 not msgpack", wire.encode(Knock("second frame"))])
+        await rank.send(wire.encode(Knock("rank")))
+        assert await heard.get() == Knock("rank")
     finally:
-        await heard.aclose()
+        context.destroy(linger=0)
         switchboard.close()
 
 
