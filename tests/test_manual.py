@@ -8,7 +8,8 @@ import pytest
 
 from tests.jobs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "docs/README.md"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
@@ -38,12 +39,18 @@ def test_example(jobs, doubled, tmp_path, name):
     assert "Warning" not in job.output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        linked = (page.parent / target).read_text(errors="replace")  # It may be a picture.
-        headings = re.findall(r"^#+ (.*)", linked, re.M)
-        assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
+    for target, heading in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        text = linked.read_text(errors="replace")  # It may be a picture.
+        headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not heading or heading in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)\)", INDEX.read_text()))
+    assert {page.name for page in INDEX.parent.glob("*.md")} - listed == {INDEX.name}
 
 
 def test_both_sides_of_the_readmes_diff_train_the_model(jobs, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs both sides of each row in the page's tables, against the real libraries."""
+"""Runs both sides of the page's ports and of its tables' rows, against the real libraries."""
 
 import re
 import warnings
@@ -20,6 +20,39 @@ def plain(value):
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def sides_of_port(heading):
+    lines = re.search(rf"## {heading}.*?```diff\n(.*?)```", PAGE, re.S)[1].splitlines()
+    return ["\n".join(line[1:] for line in lines if line[0] != other) for other in "+-"]
+
+
+def heat(code, names):
+    exec(code, scope := dict(names))
+    return scope["rod"]
+
+
+def train(code, names):
+    import torch
+    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+    from actorcomm.torch import Trainer
+
+    torch.manual_seed(0)
+    x, model = torch.randn(300, 5), torch.nn.Linear(5, 2)
+    y = (x[:, 0] > x[:, 1]).long()
+    scope = names | {
+        "model": model,
+        "train_set": TensorDataset(x[:200], y[:200]),
+        "test_set": TensorDataset(x[200:], y[200:]),
+        "cross_entropy": torch.nn.functional.cross_entropy,
+        "DataLoader": DataLoader,
+        "DistributedSampler": DistributedSampler,
+        "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,
+        "Trainer": Trainer,
+    }
+    exec(code, scope)
+    return np.append(model.weight.detach().numpy(), scope["accuracy"])
 
 
 def compare_rows(comm, heading):
@@ -53,6 +86,8 @@ def compare_rows(comm, heading):
             scope["parts"] = None
         return {name: plain(scope[name]) for name in data}
 
+    port, run = ("An mpi4py program", heat) if heading == "mpi4py" else ("A DDP script", train)
+    np.testing.assert_allclose(*(run(code, names) for code in sides_of_port(port)), rtol=1e-5)
     return [(theirs, outcome(theirs), outcome(ours)) for theirs, ours in rows_under(heading)]
 
 
@@ -63,7 +98,7 @@ def compare_rows(comm, heading):
         ("mpi4py", 3, {"transport": "mpi"}),
     ],
 )
-def test_both_sides_of_each_row_give_the_same(jobs, heading, ranks, options):
+def test_both_sides_of_each_port_and_row_give_the_same(jobs, heading, ranks, options):
     results = jobs.start(compare_rows, ranks, heading, **options).results()
     assert len(results) == ranks
     for rows in results.values():

@@ -47,7 +47,11 @@ def sections():
     ]
     choices["pip's extras"] = _quoted(sorted(extras.keys() - {"dev"}))
     yield "Choices", "algorithms transports compression", _table("Argument", "Takes", choices)
-    yield "Commands", "running nodes doctor", _table("actorcomm", "Takes", _commands())
+    yield (
+        "Commands",
+        "running watching config troubleshooting",
+        _table("actorcomm", "Takes", _commands()),
+    )
     yield "Tree files", "config", _table("Table", "Keys, with their defaults", _keys())
     variables = {f"`{name}`": meaning for name, meaning in VARIABLES.items()}
     yield (

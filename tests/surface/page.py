@@ -9,7 +9,8 @@ OPENING = """\
 
 All that is on this page is public, and later releases keep it. So are the formats of
 [checkpoints](checkpoints.md) and [tree files](config.md), and the keys in the JSON of
-[statistics](statistics.md), [`status`](nodes.md), [logs](running.md) and [`doctor`](doctor.md).
+[statistics](statistics.md), [`status`](watching.md), [logs](logs.md) and
+[`doctor`](troubleshooting.md).
 Releases may add to any of them.
 
 - The public modules are {modules}.
