@@ -93,7 +93,7 @@ def _rows(job: Report, recent: Stats, ranks: list[Report]) -> Iterator[Sequence[
     names = {node["node"]: node.get("name", "") for node in job["nodes"]}
     columns: dict[str, list[str]] = {}
     for rank in ranks:
-        heard_s = rank["heard_seconds"]
+        heard_s = rank["heartbeat_age_seconds"]
         cells = {
             "RANK": str(rank["rank"]),
             "NODE": names[rank["node"]],

@@ -144,7 +144,10 @@ def _rows_below(entry: Report, indent: str) -> Iterator[Row]:
     if entry["omitted"]:
         yield (f"{indent}... and {entry['omitted']:,} more",)
     for rank in entry.get("ranks", ()):
-        tree, state = rank["tree"], describe_exit(rank["code"]) if rank["code"] else rank["state"]
+        tree, state = (
+            rank["tree"],
+            describe_exit(rank["exit_code"]) if rank["exit_code"] else rank["state"],
+        )
         counts = (str(tree["mailbox"]), str(tree["dead_letters"])) if tree else ("", "")
         what = f"rank, pid {rank['pid']}"
         yield (f"{indent}{rank['rank']}", what, state, str(rank["incarnation"]), *counts)

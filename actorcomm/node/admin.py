@@ -112,7 +112,7 @@ class Admin(Actor[object]):
                 "incarnation": entry.member.incarnation,
                 "pid": entry.pid,
                 "state": entry.state,
-                "code": entry.code,
+                "exit_code": entry.code,
                 "tree": trees[place] if place < len(trees) else None,
             }
             for place, entry in enumerate(entries)
@@ -235,6 +235,6 @@ def _describe_rank(entry: Entry) -> dict[str, Any]:
         **entry.member._asdict(),
         "pid": entry.pid,
         "state": entry.state,
-        "heard_seconds": entry.heard_s,
+        "heartbeat_age_seconds": entry.heard_s,
         **msgspec.to_builtins(figures, str_keys=True),
     }

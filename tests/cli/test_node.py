@@ -108,7 +108,7 @@ def test_a_node_can_outlive_its_job_and_run_it_again(site):
     node = site.start(ranks(1, "count", 4, 0, significant=False))
     node.await_output("job 'trainers' ended with code 4")
     site.await_entry("trainers", state="stopped")
-    assert site.entry("trainers/0")["code"] == 4
+    assert site.entry("trainers/0")["exit_code"] == 4
     site.ask("restart", "trainers")
     node.await_output("job 'trainers' ended with code 0")
     site.await_entry("trainers", state="stopped")

@@ -11,7 +11,7 @@ import pytest
 
 import actorcomm as ac
 from actorcomm.cli.status import render
-from tests.jobs import mark, until
+from tests.jobs import ROOT, mark, until
 from tests.node.trees import actor, child, ranks, section, site  # noqa: F401
 
 # ruff: noqa: F811
@@ -123,6 +123,15 @@ def test_operating_a_job(site):
     assert node.exit_code() == 0, node.output
 
 
+def keys_in(value):
+    """Without those within the statistics."""
+    if isinstance(value, dict):
+        yield from value
+        value = [each for key, each in value.items() if key not in ("total", "recent")]
+    for each in value if isinstance(value, list) else ():
+        yield from keys_in(each)
+
+
 def test_finding_nodes(site, monkeypatch):
     assert "no node of yours" in refusal(site, "status")
     plain = site.job.command("run", "-n", 2, site.folder / "tenant.py", "idle")
@@ -131,6 +140,9 @@ def test_finding_nodes(site, monkeypatch):
     until(lambda: plain.output.count("idling") == 2)
     reports = {r["pid"]: r for r in map(json.loads, site.command("status", "--json").splitlines())}
     assert set(reports) == {plain.pid, named.pid}
+    manual = (ROOT / "docs/watching.md").read_text("utf-8")
+    table = manual.partition("| Object | Its keys |")[2].partition("\n\n")[0]
+    assert {*keys_in(reports[plain.pid])} == {*re.findall(r"`(\w+)`", table)}
     name, address = reports[plain.pid]["name"], reports[plain.pid]["address"]
 
     assert re.search(f"--node: .*{name} at {address}", refusal(site, "stacks"))

@@ -9,7 +9,7 @@ OPENING = """\
 
 All that is on this page is public, and later releases keep it. So are the formats of
 [checkpoints](checkpoints.md) and [tree files](config.md), and the keys in the JSON of
-[statistics](statistics.md), [`status`](watching.md), [logs](logs.md) and
+[statistics](statistics.md), [`status`](watching.md#as-json), [logs](logs.md) and
 [`doctor`](troubleshooting.md).
 Releases may add to any of them.
 

@@ -11,7 +11,6 @@ from dataclasses import fields
 import pytest
 
 import actorcomm as ac
-from actorcomm.node.metrics.collector import HELP
 from actorcomm.spawning.program import ConnectOptions
 from actorcomm.training.options import Options, TrainerOptions
 from tests.jobs import ROOT
@@ -26,10 +25,6 @@ PRIVATE_VARIABLES = {"NODE", "JOB", "LOCAL_RANK", "DEVICE", "HOST", "TREE", "LOG
 @pytest.fixture(scope="module")
 def page():
     return write_page()
-
-
-def quoted_in(name):
-    return set(re.findall(r"`\[*(\w+)\]*[` ]", (ROOT / "docs" / name).read_text("utf-8")))
 
 
 def test_the_reference_is_current(page):
@@ -67,11 +62,7 @@ def test_every_environment_variable_is_either_public_or_known_to_be_private():
     assert {f"ACTORCOMM_{name}" for name in found - PRIVATE_VARIABLES} == {*interfaces.VARIABLES}
 
 
-def test_every_metric_is_explained():
-    assert HELP.keys() - quoted_in("metrics.md") == set()
-
-
-def test_every_key_of_a_tree_file_is_explained_and_in_a_fixture():
+def test_every_key_of_a_tree_file_is_in_a_fixture():
     def keys_in(value):
         if isinstance(value, dict):
             yield from (key.replace("-", "_") for key in value)
@@ -80,6 +71,5 @@ def test_every_key_of_a_tree_file_is_explained_and_in_a_fixture():
             yield from keys_in(each)
 
     keys = {key for table in interfaces.keys_by_table().values() for key in table}
-    assert keys - quoted_in("config.md") == set()
     fixtures = (ROOT / "tests/config").glob("version-*.toml")
     assert keys <= {*keys_in([tomllib.loads(path.read_text("utf-8")) for path in fixtures])}

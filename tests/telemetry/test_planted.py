@@ -120,7 +120,7 @@ def test_a_rank_that_never_calls_is_named_though_it_holds_the_gil(jobs):
     stuck = await_job(job.address, findings)
     assert findings(stuck) == [("stall", [1])]
     assert stuck["ranks"][1]["state"] == "busy"
-    assert stuck["ranks"][1]["heard_seconds"] > 4
+    assert stuck["ranks"][1]["heartbeat_age_seconds"] > 4
     text = subprocess.check_output([*ACTORCOMM, "status", job.address], text=True)
     assert re.search(r"\n2 .* rank 1, [\d.]+ s, in all_reduce\(", text)
     assert re.search(r"stall: rank 1 kept ranks? [02, ]+ waiting for .* in all_reduce\(", text)
