@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -15,9 +14,11 @@ import msgspec
 from actorcomm.cluster.embedding import GOODBYE, PARTING_S, peer_of
 from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import start_thread
+from actorcomm.node.demise import until_killed
 from actorcomm.node.process import arm
 from actorcomm.protocol.failures import UNKNOWN_CODE
 from actorcomm.protocol.orders import FAILED
+from actorcomm.syscalls import pidfd_open, pidfd_send_signal
 
 
 class Adoption:
@@ -63,8 +64,10 @@ class AdoptedProcess:
     Only a parent learns an exit code, so any other end has `UNKNOWN_CODE`.
     """
 
+    is_gone = True  # once it has ended, as far as this node cares: nothing starts in its place
+
     def __init__(self, pid: int, is_last: Callable[[], bool]) -> None:
-        self.pid, self._pidfd, self._is_last = pid, os.pidfd_open(pid), is_last
+        self.pid, self._pidfd, self._is_last = pid, pidfd_open(pid), is_last
         self._lock = threading.Lock()
         self._lifeline, self._other_end = os.pipe()
         self._connection: socket.socket | None = None
@@ -88,7 +91,7 @@ class AdoptedProcess:
         """Only the rank itself gets it. Its group is the launcher's business."""
         with self._lock, contextlib.suppress(ProcessLookupError):
             if not self.ended.is_set():
-                signal.pidfd_send_signal(self._pidfd, number)
+                pidfd_send_signal(self._pidfd, number)
 
     def _send_ticket(self) -> None:
         if self._connection is not None and self._ticket is not None:
@@ -105,9 +108,10 @@ class AdoptedProcess:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def _await_exit(self) -> None:
-        poll = select.poll()
-        poll.register(self._pidfd, select.POLLIN)
-        poll.poll()
+        if until_killed(self.pid) is None:
+            poll = select.poll()
+            poll.register(self._pidfd, select.POLLIN)
+            poll.poll()
         self._end(UNKNOWN_CODE)
 
     def _end(self, code: int) -> None:

@@ -273,6 +273,7 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         delegate = Delegate(
             options, keys, gate, invitation, founders_host, self._peers, self._post, arbiter
         )
+        self._stack.push_async_callback(ranks.until_dead_are_gone)
         self._stack.push_async_callback(self._traces.tracer.part)
         self._stack.push_async_callback(delegate.close)
         self._stack.callback(ranks.close)  # First: a closed gate says that they are dead.

@@ -12,6 +12,7 @@ from typing import Protocol
 from actorcomm.cluster.environment import LODGING_VARIABLE, Ticket
 from actorcomm.cluster.log_pipe import LOG_PIPE_VARIABLE, describe_pipe
 from actorcomm.node.console import Console, start_thread
+from actorcomm.node.demise import until_killed
 from actorcomm.node.log_lines import STDERR, STDOUT
 from actorcomm.node.options import NodeOptions
 from actorcomm.protocol.messages import Member
@@ -21,6 +22,7 @@ LAST_WORDS_S = 0.2
 
 class Process(Protocol):
     pid: int
+    is_gone: bool  # Its death may be reported while the kernel still frees its memory and ports.
 
     def signal_group(self, number: int) -> None: ...
 
@@ -52,9 +54,7 @@ def spawn_rank(
             console.relay_records(os.fdopen(reading, "rb"), member)
             environment[LOG_PIPE_VARIABLE] = describe_pipe(writing)
             descriptors = [*descriptors, writing]
-        return RankProcess(
-            options.command, environment, member, console, on_exit, options.folder, descriptors
-        )
+        return RankProcess(options, environment, member, console, on_exit, descriptors)
 
 
 class RankProcess:
@@ -66,19 +66,18 @@ class RankProcess:
 
     def __init__(
         self,
-        command: Sequence[str],
+        options: NodeOptions,
         environment: Mapping[str, str],
         member: Member,
         console: Console,
         on_exit: Callable[[int], None],
-        folder: str | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         try:
             self._process = subprocess.Popen(
-                command,
-                cwd=folder,
+                options.command,
+                cwd=options.folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -92,14 +91,15 @@ class RankProcess:
             raise
         finally:
             os.close(lifeline)
-        self.pid = self._process.pid
+        self.pid, self.is_gone = self._process.pid, False
         self._reaping = threading.Lock()
         assert self._process.stdout is not None
         assert self._process.stderr is not None
         console.note_start(member, self.pid)
         console.relay(self._process.stdout, STDOUT, member)
         self._last_words = console.relay(self._process.stderr, STDERR, member)
-        start_thread(self._watch, on_exit)
+        # The next attempt starts on all nodes at once, and must find the old one's ports closed.
+        start_thread(self._watch, on_exit, not options.terms.restart_all)
 
     def signal_group(self, number: int) -> None:
         # Until the rank is reaped, its number cannot belong to anybody else.
@@ -107,15 +107,25 @@ class RankProcess:
             if self._process.returncode is None:
                 os.killpg(self.pid, number)
 
-    def _watch(self, on_exit: Callable[[int], None]) -> None:
+    def _watch(self, on_exit: Callable[[int], None], may_tell_early: bool) -> None:
+        if may_tell_early and (number := until_killed(self.pid)) is not None:
+            self.signal_group(signal.SIGKILL)
+            on_exit(-number)
+            self._reap()
+            return
+        if (code := self._reap()) > 0:
+            # Its traceback should be read before the errors that it causes in others.
+            self._last_words.join(LAST_WORDS_S)
+        on_exit(code)
+
+    def _reap(self) -> int:
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         self.signal_group(signal.SIGKILL)
         with self._reaping:
             code = self._process.wait()
         os.close(self._lifeline)
-        if code > 0:  # Its traceback should be read before the errors that it causes in others.
-            self._last_words.join(LAST_WORDS_S)
-        on_exit(code)
+        self.is_gone = True
+        return code
 
 
 def arm(lifeline: int, owner: int) -> None:

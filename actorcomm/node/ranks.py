@@ -29,6 +29,7 @@ from actorcomm.transports.broker import Broker
 
 HEAD_START_S = 0.1
 LINGERING_S = 10.0
+FREEING_LIMIT_S, FREEING_POLL_S = 30.0, 0.005  # for the kernel to clear a killed rank away
 CANNOT_EXECUTE = 126
 
 
@@ -61,6 +62,8 @@ class Ranks:
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
         self._switchboard = Switchboard(keys, options.ranks, self._take_call)
         self._processes: dict[Member, Process] = {}
+        self._held_back: dict[Member, Callable[[], None]] = {}  # replacements, and their starts
+        self._dead: list[Process] = []  # but perhaps not gone
         self._lineup: orders.Lineup | None = None
         self._addresses: dict[int, Address] = {}
         self._call_numbers = itertools.count()
@@ -76,6 +79,8 @@ class Ranks:
         self.roster = Roster(self._send, report)
 
     def obey(self, order: orders.Order) -> None:
+        if isinstance(order, actions.Kill | actions.Terminate):
+            self._start_held_back(order.member)
         match order:
             case orders.Deliver(members, message):
                 for member in members:
@@ -115,6 +120,7 @@ class Ranks:
         self._dismissed.discard(member)
         self._traces.tracer.drop(member)
         if (process := self._processes.pop(member, None)) is not None and code:
+            self._dead = [each for each in [*self._dead, process] if not each.is_gone]
             self._traces.tracer.mark(
                 member, process.pid, f"rank {member.rank} {describe_exit(code)}"
             )
@@ -127,6 +133,7 @@ class Ranks:
 
     def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
+        self._start_held_back(*self._held_back)
         self._cut_off, self._doomed = news, set(self._processes)
         for member, process in self._processes.items():
             self._send(member, self._cut_off)
@@ -139,7 +146,14 @@ class Ranks:
             self._changed.clear()
             await self._changed.wait()
 
+    async def until_dead_are_gone(self) -> None:
+        for _ in range(round(FREEING_LIMIT_S / FREEING_POLL_S)):
+            if all(process.is_gone for process in self._dead):
+                return
+            await asyncio.sleep(FREEING_POLL_S)
+
     def close(self) -> None:
+        self._held_back.clear()
         self._signal_all(signal.SIGKILL)
         for member in self._processes:
             self._traces.tracer.drop(member)
@@ -211,17 +225,34 @@ class Ranks:
         endpoint, secret = self._switchboard.endpoint, self._keys.secret
         ticket = Ticket(endpoint, self._id, member, secret, local_rank, device, self._host)
         variables = torchrun_variables(lineup, member.rank, master.host, self._job)
-        self._tally.note_start(member.rank, local_rank)
-        try:
-            process = self._start(ticket, variables, exited)
-        except OSError as error:
-            self._console.warn(f"cannot start rank {member.rank}: {error}")
-            exited(CANNOT_EXECUTE)
+
+        def start() -> None:
+            self._tally.note_start(member.rank, local_rank)
+            try:
+                self._processes[member] = self._start(ticket, variables, exited)
+            except OSError as error:
+                self._console.warn(f"cannot start rank {member.rank}: {error}")
+                exited(CANNOT_EXECUTE)
+            else:
+                self.roster.note_start(member, self._processes[member].pid)
+
+        if member.incarnation > lineup.attempt.incarnation:
+            self._held_back[member] = start
+            self._run(self._start_later(member))
         else:
-            self._processes[member] = process
-            self.roster.note_start(member, process.pid)
-            if member.incarnation > lineup.attempt.incarnation:
-                self._run(_hold_back(process))
+            start()
+
+    async def _start_later(self, member: Member) -> None:
+        """The survivors' recovery gets the cores first, and the dead give up their memory."""
+        await asyncio.sleep(HEAD_START_S)
+        await self.until_dead_are_gone()
+        self._start_held_back(member)
+
+    def _start_held_back(self, *members: Member) -> None:
+        """One that is to be stopped starts too, so that it ends as any other rank does."""
+        for member in members:
+            if (start := self._held_back.pop(member, None)) is not None:
+                start()
 
     async def _report_lingering(self) -> None:
         await asyncio.sleep(LINGERING_S)
@@ -234,6 +265,7 @@ class Ranks:
                 self._signal_all(number)
             return
         self._stopped_by = number
+        self._start_held_back(*self._held_back)
         for member, process in self._processes.items():
             drains = self._drains(member)
             if drains:
@@ -285,10 +317,3 @@ class Ranks:
 async def _kill_after(seconds: float, process: Process) -> None:
     await asyncio.sleep(seconds)
     process.signal_group(signal.SIGKILL)
-
-
-async def _hold_back(replacement: Process) -> None:
-    """Leave the cores to the survivors while they fill the new view's memory."""
-    replacement.signal_group(signal.SIGSTOP)
-    await asyncio.sleep(HEAD_START_S)
-    replacement.signal_group(signal.SIGCONT)
