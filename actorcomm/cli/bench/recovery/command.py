@@ -20,7 +20,7 @@ from actorcomm.cli.bench.work import MAX_RANKS
 from actorcomm.errors import InvalidArgument, require_choice
 from actorcomm.protocol.messages import DEFAULT_FAILURE_TIMEOUT_S
 
-KILLED_RANK_TARGET_S, TARGET_PAST_TIMEOUT_S = 0.1, 0.5
+KILLED_RANK_TARGET_S, NEXT_COMMIT_TARGET_S, TARGET_PAST_TIMEOUT_S = 0.1, 0.02, 0.5
 SIZE, ROUNDS = "1MiB", 3
 COLUMN = 26
 
@@ -83,14 +83,24 @@ def compare(
         _print_row(["median (range), in ms", *lineup, "our target"])
     rows = []
     for name in names:
-        stalls = {
+        trials = {
             library: [stall_of(library, FAULTS[name], stage, brief) for _ in range(count)]
             for library, count in lineup.items()
         }
+        stalls = {
+            library: [trial and trial.longest_s for trial in each]
+            for library, each in trials.items()
+        }
+        firsts = [trial.first_s for trial in trials[OURS] if trial is not None]
         target = _target_s(name, timeout)
-        rows.append({"fault": name, "target_s": target, "stalls_s": stalls})
+        rows.append({"fault": name, "target_s": target, "stalls_s": stalls, "first_s": firsts})
         if not as_json:
             _print_row([name, *map(_summary, stalls.values()), _ms(target) if target else ""])
+            if name == "killed-rank":
+                blanks = [""] * (len(lineup) - 1)
+                _print_row(
+                    ["  kill to next commit", _summary(firsts), *blanks, _ms(NEXT_COMMIT_TARGET_S)]
+                )
     if as_json:
         print(json.dumps(rows, indent=1))
     title = f"{placement}; {format_size(nbytes)}, and a timeout of {timeout:g} s"

@@ -38,8 +38,13 @@ FAULTS = {
 }
 
 
-def stall_of(library: str, fault: Fault, stage: Stage, brief: Brief) -> float | None:
-    """In seconds. None if a peer does not go on."""
+class Stall(NamedTuple):
+    longest_s: float  # between two commits
+    first_s: float | None  # from the fault to the first commit without the lost, if there is one
+
+
+def stall_of(library: str, fault: Fault, stage: Stage, brief: Brief) -> Stall | None:
+    """The worst survivor's. None if a peer does not go on."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="actorcomm-")))
         brief = brief._replace(folder=str(folder))
@@ -48,12 +53,17 @@ def stall_of(library: str, fault: Fault, stage: Stage, brief: Brief) -> float | 
         if not job.until(lambda: job.has_settled(everyone, brief.seats, 0), patience):
             raise job.failure("did not start")
         time.sleep(random.uniform(0, brief.timeout / 10))  # anywhere between two heartbeats
+        struck_at = time.monotonic()
         lost = _strike(job, fault, stage, stack)
-        struck_at, survivors = time.monotonic(), [seat for seat in everyone if seat not in lost]
+        survivors = [seat for seat in everyone if seat not in lost]
         # Our replacement's coming in is a stall too.
         size = brief.seats if library == OURS and not fault.hits_host else len(survivors)
         if job.until(lambda: job.has_settled(survivors, size, struck_at), patience):
-            return max(_longest_gap(job.of(seat)["at"], struck_at) for seat in survivors)
+            records = [job.of(seat) for seat in survivors]
+            longest = max(_longest_gap(each["at"], struck_at) for each in records)
+            without = [each["at"][each["contributors"] < brief.seats] for each in records]
+            firsts = [times[times > struck_at].min(initial=np.inf) for times in without]
+            return Stall(longest, float(max(firsts)) - struck_at if max(firsts) < np.inf else None)
         if library == OURS:
             raise job.failure("did not go on")
         return None
