@@ -6,8 +6,8 @@ GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
-.PHONY: demo test test-gpu test-huge test-slurm lint simulate soak bench bench-shaped bench-unplugged \
-	bench-fashion clean
+.PHONY: demo test test-gpu test-huge test-install test-slurm lint simulate soak bench bench-shaped \
+	bench-unplugged bench-fashion clean
 
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
@@ -24,6 +24,10 @@ test-gpu: $(GPU_VENV)/.gpu
 
 test-huge: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/comm/test_scale.py tests/testing --huge -k "2_gib or 1024"
+
+# It installs the last commit into fresh environments, and so needs a package index.
+test-install: | $(BIN)/python
+	$(BIN)/python -m tests.install
 
 # It needs root, and Debian's slurm-wlm and munge.
 test-slurm: $(VENV)/.dev

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from actorcomm._support import require_support
 from actorcomm.errors import ActorcommError, InvalidArgument
 
 
 def main() -> None:
     gc.disable()  # Imports make no garbage, and looking for it would delay every job.
     try:
+        require_support()
         command = _load(sys.argv[1:])
         gc.freeze()
         gc.enable()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
+from actorcomm._support import require_support
 from actorcomm.arrays.loops import MAX_MEMBERS
 from actorcomm.cluster.etcd.url import EtcdUrl
 from actorcomm.errors import InvalidArgument, require_choice, require_count, require_number
@@ -48,6 +49,7 @@ class NodeOptions:
     log_dir: str | None = None
 
     def __post_init__(self) -> None:
+        require_support()
         is_alone = self.listen is None and not self.join and self.etcd is None
         if require_count("the number of ranks", self.ranks, int(is_alone)) > MAX_MEMBERS:
             raise InvalidArgument(f"a node runs at most {MAX_MEMBERS} ranks; got {self.ranks}")

@@ -1,4 +1,4 @@
-"""Sends and receives in the native loop, over sockets and over pipes in shared memory."""
+"""Sends and receives in the native loop and its Python twin, over sockets and over pipes."""
 
 import mmap
 import os
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from actorcomm.arrays import fallback
 from actorcomm.arrays._native import DONE, FLAG_BYTES, PIPES_BYTES, STALLED, Lane, Link
 from actorcomm.schedules.program import Place, commit, copy, encode, receive, send
 
@@ -15,12 +16,16 @@ FOREVER_NS = 10**11
 NBYTES = 5_000_001  # more than any buffer on the way
 
 
-@pytest.fixture(params=["socket", "pipes"])
+@pytest.fixture(params=["socket", "pipes", "python", "mixed"])
 def lanes(request):
     pipes, lanes = mmap.mmap(-1, PIPES_BYTES), []
     for side, end in enumerate(socket.socketpair()):
-        link = Link(end.detach(), *((pipes, side) if request.param == "pipes" else ()))
-        lanes.append(Lane(bytearray(2 * FLAG_BYTES), side, 2, 0, 0))
+        if request.param == "python" or (request.param, side) == ("mixed", 0):
+            link = fallback.Link(end.detach())
+            lanes.append(fallback.Lane(b"", side, 2, 0, 0))
+        else:
+            link = Link(end.detach(), *((pipes, side) if request.param == "pipes" else ()))
+            lanes.append(Lane(bytearray(2 * FLAG_BYTES), side, 2, 0, 0))
         lanes[-1].attach(1 - side, link)
     return lanes
 

@@ -232,6 +232,7 @@ def test_who_may_not_connect_is_told_why():
     job = Play(connected=[A]).job
     assert "already connected" in job.objection(A, Terms("raise"))
     assert "'shrink' here but 'raise' on another rank" in job.objection(B, Terms("shrink"))
+    assert "rank 1 has actorcomm without its C" in job.objection(B, Terms(is_native=False))
     assert "not its replacement" in job.objection(NEW_C, Terms("raise"))
     assert job.receive(B, messages.Stateful()) + job.receive(NEW_C, stall(5)) == []
 
