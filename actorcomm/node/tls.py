@@ -5,7 +5,7 @@ import datetime
 import socket
 import ssl
 
-from actorcomm.errors import ActorcommError
+from actorcomm.errors import Unavailable, install_command
 from actorcomm.node.stream import Stream
 from actorcomm.syscalls import memfd_create
 
@@ -101,9 +101,7 @@ def _make_identity() -> tuple[bytes, bytes]:
         from cryptography.hazmat.primitives import hashes, serialization
         from cryptography.hazmat.primitives.asymmetric import ec
     except ImportError as error:
-        raise ActorcommError(
-            "--tls needs the cryptography package: pip install cryptography"
-        ) from error
+        raise Unavailable(f"--tls needs cryptography; run {install_command('tls')}") from error
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "actorcomm")])
     certificate = x509.CertificateBuilder(

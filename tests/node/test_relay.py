@@ -205,5 +205,5 @@ async def test_relayed_connections_leave_no_descriptor_behind(site):
 @on_uvloop
 async def test_a_missing_package_is_named_at_the_start(site, monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography", None)
-    with pytest.raises(ac.ActorcommError, match="pip install cryptography"):
+    with pytest.raises(ac.Unavailable, match=r"pip install '\.\[tls\]'"):
         site.node(tls=True)
