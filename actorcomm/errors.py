@@ -185,6 +185,11 @@ def install_command(extra: str) -> str:
     return f"`pip install '.[{extra}]'` in a clone of actorcomm"
 
 
+def count_of(number: int, noun: str) -> str:
+    """Write "1 rank" or "2 ranks"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Write "rank 1" or "ranks 1, 2"."""
     numbers = [str(rank) for rank in ranks]

@@ -2,6 +2,8 @@
 
 import os
 
+from actorcomm.errors import count_of
+
 
 def take_gpu(ranks: int, gpus: int) -> int:
     """The number of this rank's GPU. Call it before NCCL loads, which reads its settings once."""
@@ -19,17 +21,13 @@ def describe_sharing(ranks: int, gpus: int) -> str | None:
     """What `take_gpu` does about ranks that outnumber the GPUs, if they do."""
     if ranks <= gpus:
         return None
-    crowd = f"{ranks} ranks share {name_gpus(gpus)}"
+    crowd = f"{ranks} ranks share {count_of(gpus, 'GPU')}"
     if _nccl_shares_gpus():
         return f"{crowd}, as NCCL_MULTI_RANK_GPU_ENABLE=1 allows"
     return (
         f"{crowd}, so each got its own NCCL_HOSTID, with NCCL_SOCKET_IFNAME=lo and "
         "NCCL_IB_DISABLE=1, and NCCL sends through sockets on loopback"
     )
-
-
-def name_gpus(count: int) -> str:
-    return f"{count} GPU{'s' if count != 1 else ''}"
 
 
 def _nccl_shares_gpus() -> bool:

@@ -10,7 +10,7 @@ import msgspec
 from actorcomm.cli.reaching import ask
 from actorcomm.cluster.addresses import parse_address
 from actorcomm.config.wording import printable
-from actorcomm.errors import ActorcommError, name_ranks
+from actorcomm.errors import ActorcommError, count_of, name_ranks
 from actorcomm.telemetry.diagnosis import awaited_by, shares_of
 from actorcomm.telemetry.figures import RankStats
 from actorcomm.telemetry.stats import Stats
@@ -60,7 +60,7 @@ def _take_stats(ranks: list[Report], kind: str) -> Stats:
 def render_job(job: Report, max_ranks: int) -> str:
     total, recent = job["total"], job["recent"]
     running = sum(rank["state"] in ("running", "busy") for rank in job["ranks"])
-    head = f"job: {_count(len(job['nodes']), 'node')}, {_count(running, 'rank')}"
+    head = f"job: {count_of(len(job['nodes']), 'node')}, {count_of(running, 'rank')}"
     if total.ranks:
         head += f", step {max(each.step for each in total.ranks.values()):,}"
     if saved := [each.checkpoint for each in total.ranks.values() if each.checkpoint]:
@@ -134,7 +134,3 @@ def _figures(rank: int, recent: Stats) -> dict[str, str]:
         since = f", {duration(wait.seconds)}" if wait.seconds >= 1 else ""
         cells["WAITS FOR"] = f"{who}{since}, in {wait.operation}"[:MAX_WAIT_CHARACTERS]
     return cells
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -66,7 +66,6 @@ def offer(
         if not any(each.startswith(_TOO_LONG) for each in notes):
             return move_for(notes, notes)
         return _gather_outlines(
-            party,
             notes,
             outline,
             lambda outlines: exchanges.fixed(party, signature, move_for(notes, outlines)),
@@ -79,7 +78,7 @@ def offer(
 
 
 def _gather_outlines(
-    party: Party, notes: Sequence[bytes], own: bytes, then: Callable[[list[bytes]], Exchange]
+    notes: Sequence[bytes], own: bytes, then: Callable[[list[bytes]], Exchange]
 ) -> Move:
     counts = [int.from_bytes(n[-8:], "little") if n.startswith(_TOO_LONG) else 0 for n in notes]
     pattern = pattern_of(Kind.ALL_GATHER, tuple(counts), brief=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from actorcomm.errors import name_ranks
+from actorcomm.errors import count_of, name_ranks
 from actorcomm.protocol.messages import LEFT, Resumed
 
 JOINED = "joined"
@@ -28,7 +28,7 @@ class Chronicle:
             return None
         self._untold = [entry for entry in self._untold if entry[0] > resumed.view]
         what = "; ".join(_sentence(ranks, cause) for cause, ranks in ranks_by_cause.items())
-        size = f"{resumed.size} rank{'s' if resumed.size != 1 else ''}"
+        size = count_of(resumed.size, "rank")
         return f"step {resumed.step}: {what}. Now {size}, {_duration(resumed.seconds)} lost"
 
 

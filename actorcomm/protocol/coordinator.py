@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
-from actorcomm.errors import name_ranks
+from actorcomm.errors import count_of, name_ranks
 from actorcomm.protocol import events
 from actorcomm.protocol.actions import Action, Kill, Say, Send, Spawn, Terminate
 from actorcomm.protocol.failures import last_words, name_signal
@@ -197,7 +197,7 @@ class Coordinator:
         self._is_fragile |= joining.fragile
         self._nodes[node] = self._directory[node] = joining
         if node != FOUNDER:
-            count = f"{joining.ranks} rank{'s' if joining.ranks != 1 else ''}"
+            count = count_of(joining.ranks, "rank")
             self._tell_all(Say(f"{self._name(node)} joined with {count}"))
         if (job := self.job) is None:
             self._start_if_enough()

@@ -3,8 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import os
-import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +20,10 @@ from actorcomm.comm.operation import Operation
 from actorcomm.comm.sequencer import Wiring
 from actorcomm.comm.standing import Standing
 from actorcomm.compression.actor import Compressor
-from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed, describe_reason
+from actorcomm.errors import Disconnected, Evicted, NoQuorum, StartFailed
 from actorcomm.optim.actor import Optimizer
 from actorcomm.protocol.messages import Leave, Terms, ToNode, Welcome
+from actorcomm.rank import last_words
 from actorcomm.rank.errands import Errands
 from actorcomm.rank.gauges import Gauges
 from actorcomm.rank.holdings import Holdings
@@ -36,9 +35,6 @@ from actorcomm.rank.venue import Venue
 from actorcomm.telemetry.meter import Meter
 from actorcomm.transports.fabric import Fabrics
 from actorcomm.transports.library import LibraryChoice
-
-MAX_CAUSE_CHARACTERS = 500
-MAX_TRACEBACK_CHARACTERS = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,9 +230,9 @@ class RankTree:
         progress = await worker.run(engine.report)
         standing = engine.standing
         view = 0 if standing.view is None else standing.view.number
-        cause = None if self._cause is None else _describe(self._cause)
+        cause = None if self._cause is None else last_words.describe(self._cause)
         await uplink.leave(
-            Leave(view, progress, standing.last_used_view, cause, _trace(self._cause)),
+            Leave(view, progress, standing.last_used_view, cause, last_words.trace(self._cause)),
             self._settings.op_timeout,
         )
         why = "" if cause is None else f" after {cause}"
@@ -244,7 +240,7 @@ class RankTree:
             f"this rank has left the job{why}. Operations need an open connect()."
         )
         if cause is not None:  # A note outlives copying, and a codec's error is shown nowhere else.
-            closed.add_note(f"It began with:\n{_trace(self._cause).rstrip()}")
+            closed.add_note(f"It began with:\n{last_words.trace(self._cause).rstrip()}")
         closed = self._cause if isinstance(self._cause, NoQuorum | Evicted) else closed
         engine.post.close(closed)
         await worker.run(engine.close, closed)
@@ -256,26 +252,3 @@ _WORKING_ACTORS = ("compressor", "optimizer", "communicator")
 def _stop_all(workers: Iterable[Worker]) -> None:
     for worker in workers:
         worker.stop()
-
-
-def _trace(error: BaseException | None) -> str:
-    text = "" if error is None else "".join(traceback.format_exception(error))
-    return text[-MAX_TRACEBACK_CHARACTERS:].encode(errors="replace").decode()
-
-
-def _describe(error: BaseException) -> str:
-    """The error's first line, and where the user's code met it."""
-    text = describe_reason(error).splitlines()[0][:MAX_CAUSE_CHARACTERS]
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    walk = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_code.co_filename, line) for frame, line in walk]
-    outside = [place for place in places if not place[0].startswith(package)]
-    if not outside:
-        return text
-    file, line = ([place for place in outside if not _is_library(place[0])] or outside)[-1]
-    return f"{text} ({os.path.basename(file)}:{line})"
-
-
-def _is_library(file: str) -> bool:
-    standard = os.path.dirname(traceback.__file__) + os.sep
-    return file.startswith((standard, "<frozen ")) or f"-packages{os.sep}" in file

@@ -14,7 +14,7 @@ import ray
 from msgspec.structs import replace
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actorcomm.errors import JobFailed, Unavailable
+from actorcomm.errors import JobFailed, Unavailable, count_of
 from actorcomm.node.log_lines import STDERR
 from actorcomm.protocol.orders import REFUSED
 from actorcomm.ray.keeper import Keeper, Machine
@@ -194,7 +194,7 @@ class Fleet:
             self._attend()
 
     def _describe(self, berth: _Berth) -> str:
-        count = f"{berth.ranks} rank{'s' if berth.ranks != 1 else ''}"
+        count = count_of(berth.ranks, "rank")
         return f"a node of {count}, with {_list(demand_of(berth.ranks, self._per_rank))}"
 
 

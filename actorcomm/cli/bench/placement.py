@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from actorcomm.cli.gpus import name_gpus
-from actorcomm.errors import InvalidArgument, require_choice
+from actorcomm.errors import InvalidArgument, count_of, require_choice
 from actorcomm.transports.assembly import TRANSPORTS
 
 LOOPBACK = "127.0.0.1"
@@ -51,7 +50,7 @@ class Placement:
 
     def __str__(self) -> str:
         if self.gpus:
-            return f"{self.ranks} ranks on {name_gpus(self.gpus)}, NCCL"
+            return f"{self.ranks} ranks on {count_of(self.gpus, 'GPU')}, NCCL"
         nodes = f" on {len(self.sites)} nodes" if len(self.sites) > 1 else ""
         shares = self.transport != "tcp" and any(site.ranks > 1 for site in self.sites)
         media = ["shared memory"] * shares + ["TCP"] * self.uses_tcp

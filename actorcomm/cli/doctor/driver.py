@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterator
 
 from actorcomm.cli.doctor.findings import Finding
-from actorcomm.cli.gpus import name_gpus
-from actorcomm.errors import ActorcommError
+from actorcomm.errors import ActorcommError, count_of
 
 OLDEST_CUDA = 12
 OLDEST_GPU_OF_CUDA_13 = (7, 5)
@@ -38,7 +37,7 @@ def check_driver() -> Iterator[Finding]:
     gpus = [_describe(cuda, index) for index in range(_ask(cuda, "cuDeviceGetCount"))]
     has_old_gpu = any(gpu.facts["capability"] < OLDEST_GPU_OF_CUDA_13 for gpu in gpus)
     newest = min(major, 12 if has_old_gpu else 13)
-    text = f"it supports CUDA {major}.{minor}, and shows {name_gpus(len(gpus))}; {choice}"
+    text = f"it supports CUDA {major}.{minor}, and shows {count_of(len(gpus), 'GPU')}; {choice}"
     facts = {"cuda": f"{major}.{minor}", "gpus": len(gpus), "newest_cuda": newest}
     if major < OLDEST_CUDA:
         remedy = f"update NVIDIA's driver to one for CUDA {OLDEST_CUDA} or later"

@@ -12,8 +12,8 @@ from actorcomm.cli.doctor import trial
 from actorcomm.cli.doctor.driver import OLDEST_CUDA, check_driver
 from actorcomm.cli.doctor.findings import Finding, Level, fact
 from actorcomm.cli.doctor.isolation import isolate
-from actorcomm.cli.gpus import describe_sharing, name_gpus, take_gpu
-from actorcomm.errors import Unavailable, install_command
+from actorcomm.cli.gpus import describe_sharing, take_gpu
+from actorcomm.errors import Unavailable, count_of, install_command
 from actorcomm.transports.nccl import load_binding
 
 _NCCL_REMEDY = "run a job with NCCL_DEBUG=INFO for NCCL's own account"
@@ -61,7 +61,7 @@ def check_cupy(has_gpu: bool, install: str) -> Iterator[Finding]:
     cupy = load_cupy()
     # Where the driver has a GPU, CuPy's error is the reason why it sees none.
     gpus = cupy.cuda.runtime.getDeviceCount() if has_gpu else count_gpus()
-    text = f"version {cupy.__version__} sees {name_gpus(gpus)}"
+    text = f"version {cupy.__version__} sees {count_of(gpus, 'GPU')}"
     yield Finding("ok", "CuPy", text, facts={"cupy": cupy.__version__, "gpus": gpus})
     try:
         code = load_binding().get_version()
@@ -97,7 +97,7 @@ def check_nccl(ranks: int, gpus: int) -> Iterator[Finding]:
         if (algorithm := trial.check_all_reduce(comm, cupy.asarray, _fetch)) != "nccl":
             raise ac.ActorcommError(f"an all-reduce of GPU arrays ran as {algorithm!r} instead")
         if comm.rank == comm.leader:
-            text = f"an all-reduce on {ranks} ranks and {name_gpus(gpus)} is right"
+            text = f"an all-reduce on {ranks} ranks and {count_of(gpus, 'GPU')} is right"
             yield Finding("ok", "NCCL", text)
 
 
