@@ -4,6 +4,12 @@ import numpy as np
 import psutil
 import pytest
 
+from actorcomm.arrays import values
+from actorcomm.schedules.algorithms import Choice, schedule
+from actorcomm.schedules.pattern import Kind, Pattern
+from actorcomm.schedules.program import Code, encode
+from actorcomm.schedules.topology import Layout
+
 HUGE = 2**31 + 5
 MARKS = [0, 2**31 - 1, 2**31, HUGE - 1]
 
@@ -23,6 +29,15 @@ def test_64_ranks_start_and_reduce(jobs):
     descriptors = jobs.run(crowd, 64, failure_timeout=60)
     assert len(descriptors) == 64
     assert max(descriptors.values()) < 100
+
+
+def test_a_length_of_more_than_32_bits_stays_whole_in_outlines_and_programs():
+    x = np.broadcast_to(np.uint8(0), (2**32 + 5,))
+    assert values.reader(values.outline_of(x, "x")).nbytes == len(x)
+    choice = Choice("linear", Layout.of([0, 1], range(2)), 1 << 40)
+    code = encode(schedule(Pattern(Kind.ALL_GATHER, (len(x), 0)), choice, 0, 0))
+    steps = np.frombuffer(code, np.int64).reshape(-1, 6)
+    assert steps[steps[:, 0] == Code.SEND, -1].sum() == len(x)
 
 
 def huge(comm):

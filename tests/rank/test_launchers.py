@@ -88,6 +88,18 @@ def test_plain_variables_outlive_rank_0_and_need_no_secret(jobs, monkeypatch):
     assert len(await_the_nodes_end(job)) == 1
 
 
+def add_ones(comm):
+    return comm.all_reduce(1).wait()
+
+
+def test_the_master_may_be_an_ipv6_literal_where_no_name_can_be_looked_up(jobs, network):
+    job, [host] = jobs.prepare(add_ones), network(1)
+    for rank, master in enumerate(["::1", "[::1]"]):
+        environment = variables(rank, 2, 29500, master)
+        job.command(*job.script, environment=environment, host=host, program=[sys.executable])
+    assert job.results() == {0: 2, 1: 2}
+
+
 def test_the_second_of_two_hosts_outlives_rank_0(jobs, network):
     job = start_by_hand(jobs, train, network(2), 0)
     assert job.exit_codes() == [-9, 0], job.output

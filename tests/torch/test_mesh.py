@@ -189,3 +189,22 @@ def test_a_sigkill_in_pipeline_by_data_changes_no_weight(jobs):
     results = jobs.run(loses_a_stage, 4, restarts=0)
     assert sorted(results) == [0, 2, 3]
     check("pipeline", results)
+
+
+def test_an_overflow_in_one_stage_skips_the_step_on_all():
+    def job(comm):
+        model, trainer = spread(comm, "pipeline", loss_scale=ac.LossScale(initial=1024))
+        before, seen = [each.clone() for each in model.parameters()], []
+        if comm.rank == 1:
+            spoiler = next(model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+        for step in trainer.steps(DATA, max_steps=2):
+            for x, y in step:
+                step.backward(model(x, y))
+            is_unchanged = all(map(torch.equal, before, model.parameters()))
+            seen.append((step.skipped, step.loss_scale, is_unchanged))
+            if comm.rank == 1:
+                spoiler.remove()
+        return seen
+
+    expected = [(True, 1024, True), (False, 512, False)]
+    assert simulate(job, 2).values == {0: expected, 1: expected}
