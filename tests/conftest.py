@@ -11,9 +11,16 @@ from tests.doubles import environment
 from tests.etcd import Etcd
 from tests.etcd import why_unavailable as why_no_etcd
 from tests.gpu import real
-from tests.jobs import Launcher
+from tests.jobs import SEARCH_PATH, Launcher
 from tests.prometheus import Prometheus
 from tests.prometheus import why_unavailable as why_no_prometheus
+
+# The tests start thousands of short processes, more of them at a time than there are cores.
+THRIFT = {
+    "OPENBLAS_NUM_THREADS": "1",  # Its threads would spin in each.
+    "OMP_WAIT_POLICY": "passive",  # So would torch's, after every operation.
+    "NUMPY_MADVISE_HUGEPAGE": "0",  # A virtual machine is slow to find new huge pages.
+}
 
 
 def pytest_addoption(parser):
@@ -35,13 +42,13 @@ def pytest_collection_finish():
 def private_config(tmp_path_factory, monkeypatch):
     """Tests keep their secret apart from the user's."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its threads would spin in each new node.
     monkeypatch.delenv("ACTORCOMM_SECRET", raising=False)
 
 
 def pytest_configure():
     # torch's store looks up the names of loopback addresses, and no test may ask a name server.
     os.environ["RES_OPTIONS"] = "attempts:0"
+    os.environ.update(THRIFT, PYTHONPATH=SEARCH_PATH)
     # A shell that runs the tests in the background has this signal ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -21,6 +21,7 @@ import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SEARCH_PATH = os.pathsep.join([str(ROOT / "tests/site"), str(ROOT)])
 ACTORCOMM = [sys.executable, "-m", "actorcomm"]
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 # MPICH would otherwise listen on this machine's own network.
@@ -78,7 +79,7 @@ class Node(subprocess.Popen):
             super().__init__(
                 [*(host.prefix if host else ()), *program, *map(str, arguments)],
                 cwd=log.parent,
-                env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+                env=os.environ | {"PYTHONPATH": SEARCH_PATH} | environment,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 preexec_fn=_prepare_node,
@@ -268,7 +269,6 @@ def _run_rank(path, name, arguments, options):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     gc.freeze()
-    gc.set_threshold(100_000)  # torch imports as much again on first use.
     gc.enable()
     function = getattr(module, name)
     warnings.simplefilter("error")

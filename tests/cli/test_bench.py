@@ -25,7 +25,6 @@ from tests.jobs import ROOT
 def bench(monkeypatch):
     """Runs a command in this process, with the shortest turns."""
     monkeypatch.setattr(turns, "TURN_S", 0)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
     def run(line):
         result = CliRunner().invoke(app, ["bench", *line.split()], catch_exceptions=False)

@@ -11,12 +11,10 @@ from actorcomm.cli.bench.actors import bare, measure
 from actorcomm.cli.bench.actors.work import Driver
 from actorcomm.cli.commands import app
 from tests.cli.plotted import texts_in
-from tests.jobs import ROOT
 
 
 def test_every_figure_is_there(monkeypatch, tmp_path):
     monkeypatch.setattr(turns, "TURN_S", 0)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     line = "bench actors --peers none --rounds 1 --crowd 500 --flood 0 --json"
     line += f" --plot {tmp_path}/plot.svg"
     figures = json.loads(CliRunner().invoke(app, line.split(), catch_exceptions=False).stdout)

@@ -12,11 +12,9 @@ from actorcomm.comm.channel import Channel
 from benchmarks.overhead import interval_of_median
 from benchmarks.overhead_rank import all_reduce_without_statistics
 from tests.cli.plotted import texts_in
-from tests.jobs import ROOT
 
 
 def test_sleeping_ranks_on_two_nodes_beside_one_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(command.os, "sched_getaffinity", lambda pid: {0})
     plot = tmp_path / "plot.svg"
     command.scaling("2", "sleep", rounds=2, steps=2, sleep=0.01, nodes=2, as_json=True, plot=plot)

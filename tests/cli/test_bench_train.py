@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from actorcomm import ActorcommError, InvalidArgument
 from actorcomm.cli.bench.train import (
@@ -23,6 +22,7 @@ from actorcomm.cli.bench.train import (
     footprint,
     footprint_rank,
     memory,
+    ranks,
     report,
     sleeper,
     workloads,
@@ -30,6 +30,7 @@ from actorcomm.cli.bench.train import (
 from actorcomm.testing import simulate
 from actorcomm.torch.parallel import Mesh
 from tests.cli.plotted import texts_in
+from tests.cli.small_contest_rank import make_workload
 
 
 def figures_of(jobs, *options):
@@ -38,8 +39,14 @@ def figures_of(jobs, *options):
     return json.loads(job.output)
 
 
-def test_stage_3_and_fsdp2_end_at_the_same_weights(jobs, capsys):
-    figures = figures_of(jobs, "--parts", "zero3", "--rounds", 1, "--steps", 1)["zero3"]
+def test_stage_3_and_fsdp2_end_at_the_same_weights(monkeypatch, capsys):
+    def start_ranks(name, count, module, *settings):
+        return ranks.start_ranks(name, count, "small_contest_rank", *settings)
+
+    monkeypatch.setattr(ranks, "__package__", "tests.cli")
+    monkeypatch.setattr(contest, "start_ranks", start_ranks)
+    command.train("zero3", rounds=1, steps=1, as_json=True)
+    figures = json.loads(capsys.readouterr().out)["zero3"]
     rates = figures["steps_per_second"]
     assert figures["speed"] == pytest.approx(rates["actorcomm"] / rates["FSDP2"])
     assert figures["weight_difference"] < 1e-4
@@ -47,10 +54,17 @@ def test_stage_3_and_fsdp2_end_at_the_same_weights(jobs, capsys):
     assert "target 1.00x" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", sorted({each.model for each in contest.CONTESTS.values()}))
+def test_each_full_sized_model_fits_its_data(name):
+    work = workloads.make_workload(name)
+    inputs, labels = work.dataset[:1]
+    assert workloads.mean_loss(work.model(inputs), labels).isfinite()
+
+
 def answer_here(monkeypatch, part, answers):
     """`answers(*settings, **order)` takes the place of a part's processes."""
 
-    def start_ranks(name, ranks, module, *settings):
+    def start_ranks(name, count, module, *settings):
         crew = SimpleNamespace(name=name, accept=lambda: None)
         crew.ask_all = lambda **order: answers(*settings, **order)
         return contextlib.nullcontext(crew)
@@ -61,10 +75,6 @@ def answer_here(monkeypatch, part, answers):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # from importing its ZeRO
 @pytest.mark.parametrize("part", ["mlp", "zero1", "ddp-mlp"])
 def test_each_other_rival_agrees_with_our_side_on_one_rank(part, monkeypatch, tmp_path, capsys):
-    def make_workload(name):
-        torch.manual_seed(0)
-        return workloads.on_noise(workloads.GPT(4, 8, 2), 2)
-
     def answers(library, part, optimizer, threads, steps=None):
         if steps:
             return [contest_rank.take_turn(sides[library], steps)]

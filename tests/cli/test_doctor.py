@@ -19,12 +19,7 @@ from actorcomm.cli.doctor import gpu, host, isolation, link
 from actorcomm.cli.doctor.driver import check_driver
 from actorcomm.cluster.secret import secret_path
 from tests.cli import faulty
-from tests.jobs import ROOT, await_mark, mark
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+from tests.jobs import await_mark, mark
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 """Bad arguments and disagreements raise, change nothing, and let the job go on."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import actorcomm as ac
+from actorcomm.arrays.dtypes import by_name
 
 READ_ONLY = np.broadcast_to(1.0, (4,))
 BAD_CALLS = {
@@ -75,7 +75,7 @@ def test_a_bad_argument_raises_everywhere(jobs, bad_ranks):
 
 def reducing(shape, dtype="float32", *arguments, **options):
     def call(comm, buffers):
-        buffers.append(np.ones(shape, dtype))
+        buffers.append(np.ones(shape, by_name(dtype) if dtype == "bfloat16" else dtype))
         return comm.all_reduce(buffers[-1], *arguments, out=buffers[-1], **options)
 
     return call
@@ -87,7 +87,7 @@ DISAGREEMENTS = [
     (reducing(8), reducing(3_000_000), "(8,)", "(3000000,)"),
     (reducing(3_000_001), reducing(3_000_000), "(3000001,)", "(3000000,)"),
     (reducing(8), reducing(8, "int32"), "float32", "int32"),
-    (reducing(8, "float16"), reducing(8, ml_dtypes.bfloat16), "(float16", "(bfloat16"),
+    (reducing(8, "float16"), reducing(8, "bfloat16"), "(float16", "(bfloat16"),
     (reducing(8), reducing(8, "float32", "max"), "sum", "max"),
     (reducing(8, codec="topk:k=1"), reducing(8, codec="topk:k=2"), "k=1", "k=2"),
     (reducing(8), reducing(8, codec="topk:k=2"), "sum)", "codec=topk"),
@@ -164,5 +164,5 @@ def test_a_key_belongs_to_one_tensor_and_shared_buffers_are_checked():
             comm.shared_empty(2, object)
         with pytest.raises(ac.ActorcommError, match="cannot allocate"):
             comm.shared_empty(1 << 62)
-        assert comm.shared_empty(2, "bfloat16").dtype == ml_dtypes.bfloat16
+        assert comm.shared_empty(2, "bfloat16").dtype.name == "bfloat16"
         assert comm.shared_empty((0, 3), "int8").shape == (0, 3)

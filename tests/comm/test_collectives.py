@@ -2,7 +2,6 @@
 
 import hashlib
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,17 +9,23 @@ from numpy.testing import assert_array_equal
 import actorcomm as ac
 from tests.comm.conformance import ALL_REDUCE
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES = [*map(np.dtype, "?bBhHiIqQefdgFDG"), BFLOAT16]
 NUMPY = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 # Around each change of schedule: one cell, a slot, the caller's thread, rounds, and streaming.
 EDGES_IN_BYTES = [16 << 10, 32 << 10, 256 << 10, 512 << 10, 1 << 20, 3 << 20, 8 << 20]
 
 
+def load_bfloat16():
+    import ml_dtypes  # It takes a second, which most ranks here are spared.
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def data(rank, shape, dtype):
     """Small whole numbers, so that every order of summing gives the same result."""
     rng = np.random.default_rng([rank, *shape])
-    values = rng.integers(-3 if dtype.kind not in "ub" else 0, 4, (2, *shape))
+    values = rng.integers(
+        0 if dtype.kind in "ub" else -3, 4, (1 + (dtype.kind == "c"), *shape), "i1"
+    )
     return np.asarray(values[0] + 1j * values[1] if dtype.kind == "c" else values[0]).astype(dtype)
 
 
@@ -37,7 +42,7 @@ def assert_same(result, expected):
 
 def every_dtype_and_op(comm):
     digest = hashlib.sha256()
-    for dtype in DTYPES:
+    for dtype in [*map(np.dtype, "?bBhHiIqQefdgFDG"), load_bfloat16()]:
         for shape in [(), (0,), (3, 0, 5), (1,), (7,), (4099,), (3, 5, 7), (70_001,)]:
             x, stack = data(comm.rank, shape, dtype), everyone(comm, shape, dtype)
             for op, ufunc in NUMPY.items():
@@ -150,18 +155,18 @@ def test_any_layout_of_input_and_output(jobs):
 
 
 def numerics(comm):
-    r = comm.rank
-    for dtype in ("float16", BFLOAT16, "float32", "float64", "longdouble"):
+    r, bfloat16 = comm.rank, load_bfloat16()
+    for dtype in ("float16", bfloat16, "float32", "float64", "longdouble"):
         x = np.roll([2, np.nan, 7, 3], r).astype(dtype)
         for op in ("min", "max"):
             assert np.isnan(comm.all_reduce(x, op).wait().astype(float)).all()
     extremes = np.array([40000, 2.0**-24], np.float16)
     assert_same(comm.all_reduce(extremes, "mean").wait(), extremes)
     # Rounded after every addition, the ones would be lost.
-    assert comm.all_reduce(np.array(1 if r else 256, BFLOAT16)).wait() == 260
+    assert comm.all_reduce(np.array(1 if r else 256, bfloat16)).wait() == 260
     for algorithm in ALL_REDUCE:
         assert (
-            comm.all_reduce(np.array(1 if r else 256, BFLOAT16), algorithm=algorithm).wait() == 260
+            comm.all_reduce(np.array(1 if r else 256, bfloat16), algorithm=algorithm).wait() == 260
         )
         assert_same(comm.all_reduce(extremes, "mean", algorithm=algorithm).wait(), extremes)
         noise = np.random.default_rng(r).normal(size=(3, 99))

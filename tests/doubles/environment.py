@@ -3,14 +3,15 @@
 import os
 from pathlib import Path
 
+from tests.jobs import SEARCH_PATH
+
 HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
 
 
 def gpus(count, folder):
     """The environment of a host with that many GPUs. Processes that meet share the folder."""
     return {
-        "PYTHONPATH": os.pathsep.join([str(HERE / "gpu"), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([str(HERE / "gpu"), SEARCH_PATH]),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
         "CUPY_DOUBLE_DEVICES": str(count),
         "CUPY_DOUBLE_FOLDER": str(Path(folder).absolute() / "cupy-double"),
