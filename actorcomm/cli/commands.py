@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from actorcomm.cli import bench, check, doctor, node, operate, run, status
+from actorcomm.cli import check, doctor, node, operate, run, status
+from actorcomm.cli.bench import app as bench
 
 app = typer.Typer(
     add_completion=False,

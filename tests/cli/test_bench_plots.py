@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import actorcomm as ac
-from actorcomm.cli import bench
+from actorcomm.cli.bench import app as bench
 from actorcomm.cli.bench import plots
 from actorcomm.cli.bench.crew import Crew
 from actorcomm.cli.bench.recovery.panels import panel_of
