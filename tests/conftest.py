@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests import namespaces
+from tests.absent import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from tests.doubles import environment
 from tests.etcd import Etcd
 from tests.etcd import why_unavailable as why_no_etcd
@@ -33,9 +34,17 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the double")
 
 
+def pytest_collection():
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_modifyitems(items):
+    """Those that ask for more time go first, or the other workers might wait for one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk all of torch, which takes half a second.
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
