@@ -29,9 +29,9 @@ class Downtime:
     def install(self, install: Install, is_in_sync: bool) -> None:
         if (before := self._standing.view) is not None:
             old, new, causes = set(before.members), set(install.view.members), dict(install.causes)
-            self._lost |= {
-                r: causes[r] for r, _ in sorted(old - new) if causes.get(r, LEFT) != LEFT
-            }
+            lost = {r: causes[r] for r, _ in sorted(old - new) if causes.get(r, LEFT) != LEFT}
+            self._lost |= lost
+            self._meter.failures += len(lost)  # At once, since a handover passes the count on.
             self._joined |= {rank: rank in causes for rank, _ in sorted(new - old)}
         self._is_timekeeper = install.timekeeper == self._standing.member.rank
         if not is_in_sync:

@@ -25,6 +25,7 @@ class Checkpoint:
                 raise Damaged(f"{file} is too large for a manifest")
             self.manifest = manifest.decode(text := file.read_bytes(), file)
         self.checksum = hashlib.sha256(text).hexdigest()  # It tells checkpoints apart.
+        self._checked: set[str] = set()
 
     def check_sizes(self) -> None:
         """Finds a part that is missing or cut short, without reading any."""
@@ -36,20 +37,30 @@ class Checkpoint:
             raise Damaged(f"{self.path / MANIFEST} lists no part {part!r}")
         check_size(file := self.path / file_of(part), seal)
         with _reading(file):
-            if seal_of(file) != seal:
+            if part not in self._checked and seal_of(file) != seal:
                 raise Damaged(f"{file} does not match its checksum")
+        self._checked.add(part)
         return file
 
     def read(self, part: str, revive: outline.Revive = lambda leaf: leaf.array) -> Any:
-        import ml_dtypes  # noqa: F401  # safetensors asks numpy for bfloat16 by its name.
         from safetensors import SafetensorError
-        from safetensors.numpy import load_file
 
         with _reading(file := self.check(part)):
-            try:  # Not by mmap, where a file that shrinks would be the end of the process.
-                return outline.rebuild(load_file(file, backend="pread"), revive)
+            try:
+                return outline.rebuild(_load(file), revive)
             except (KeyError, RecursionError, SafetensorError, TypeError, ValueError) as error:
                 raise Damaged(f"{file} is not a valid part ({error})") from None
+
+
+def _load(file: Path) -> dict[str, Any]:
+    from safetensors import safe_open
+
+    # Not by mmap, where a file that shrinks would be the end of the process.
+    opened: Any = safe_open(file, "np", backend="pread")
+    with opened:
+        if any(opened.get_slice(name).get_dtype() == "BF16" for name in opened.offset_keys()):
+            import ml_dtypes  # noqa: F401  # It teaches numpy the name, and takes a second to load.
+        return dict(opened.get_tensors())
 
 
 def seal_of(file: Path) -> Seal:

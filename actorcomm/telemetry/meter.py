@@ -113,7 +113,6 @@ class Meter:
         self, view: int, lost: Mapping[int, str], joined: Mapping[int, bool], seconds: float
     ) -> None:
         """`joined` says of each newcomer whether it is a replacement."""
-        self.failures += len(lost)
         self.replacements += sum(joined.values())
         self.lost_s += seconds
         self.recoveries.append(Recovery(time.time(), view, dict(lost), tuple(joined), seconds))

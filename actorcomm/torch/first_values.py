@@ -32,6 +32,7 @@ class FirstValues:
             torch.utils.swap_tensors(each, empty)
         self._layers = split(module, self._params)
         self._aliases: dict[int, list[str]] = {}
+        self._saved = None if callable(self._init) else _open(self._init)
         self._fill_buffers()
 
     def __call__(self) -> Iterator[tuple[str, Array]]:
@@ -80,9 +81,9 @@ class FirstValues:
             each.data = hollow(each, self._device).clone(memory_format=torch.contiguous_format)
         seed = seed_of("init", self._seed, number) & 0xFFFFFFFF
         with torch.no_grad(), Dice(seed, self._device).rolling():
-            if not callable(self._init):
+            if self._saved is not None:
                 self._make_unsaved(number)
-                self._copy_in([*params, *buffers])
+                self._copy_in([*params, *buffers], *self._saved)
             for each in self._modules(number) if callable(self._init) else ():
                 if [*each.parameters(recurse=False), *each.buffers(recurse=False)]:
                     self._init(each)
@@ -106,8 +107,7 @@ class FirstValues:
             if any(id(buffer) not in self._aliases for buffer in each.buffers(recurse=False)):
                 getattr(self._module, "_init_weights", _reset)(each)
 
-    def _copy_in(self, tensors: list[Any]) -> None:
-        names, read = _open(self._init)
+    def _copy_in(self, tensors: list[Any], names: set[str], read: Callable[[str], Any]) -> None:
         for each in tensors:
             for name in [name for name in self._aliases.get(id(each), ()) if name in names][:1]:
                 if (values := read(name)).shape != each.shape:

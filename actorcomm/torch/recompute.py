@@ -8,6 +8,8 @@ import torch
 import torch.utils.checkpoint
 
 from actorcomm.errors import InvalidArgument
+from actorcomm.torch.parallel.pipeline import Pipeline
+from actorcomm.torch.parallel.placement import absent_from
 
 
 def recompute(model: Any, wanted: object) -> None:
@@ -16,7 +18,7 @@ def recompute(model: Any, wanted: object) -> None:
         return
     listed = wanted if isinstance(wanted, list | tuple | set | torch.nn.ModuleList) else [wanted]
     chosen = [*_blocks(model)] if wanted is True else [*_matching(model, [*listed])]
-    if not chosen:
+    if not (chosen or absent_from(model)):  # Another stage of a pipeline may have them.
         raise InvalidArgument(
             f"recompute={wanted!r} finds no block in the model. True takes the entries of a "
             "ModuleList or Sequential that have layers of their own; or list modules or classes."
@@ -27,7 +29,7 @@ def recompute(model: Any, wanted: object) -> None:
 
 
 def _blocks(module: Any) -> Iterator[Any]:
-    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
+    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential | Pipeline)
     for child in module.children():
         is_block = any(True for _ in child.children()) and not isinstance(
             child, torch.nn.ModuleList
@@ -38,7 +40,9 @@ def _blocks(module: Any) -> Iterator[Any]:
 def _matching(model: Any, listed: list[Any]) -> Iterator[Any]:
     own = {*map(id, model.modules())}
     for each in listed:
-        if not (issubclass(each, torch.nn.Module) if isinstance(each, type) else id(each) in own):
+        is_elsewhere = isinstance(each, torch.nn.Module) and absent_from(model)
+        is_class = isinstance(each, type) and issubclass(each, torch.nn.Module)
+        if not (is_class or id(each) in own or is_elsewhere):
             raise InvalidArgument(
                 f"recompute takes True, or modules of the model, or their classes; got {each!r}"
             )

@@ -49,8 +49,8 @@ class Round(BaseRound[Any]):
 class _SiteReplica(ModuleReplica):
     def export_rest(self) -> dict[str, Any]:
         """Without buffers: the common ones travel apart, and the others are a site's own."""
-        rest = super().export_rest()
-        state = {n: each for n, each in rest["state"].items() if n not in self.buffers.names}
+        rest, common = super().export_rest(), set(self.buffers.names)
+        state = {n: each for n, each in rest["state"].items() if n not in common}
         return rest | {"state": state, "transient": {}}
 
 

@@ -13,7 +13,8 @@ from actorcomm.torch import sharding
 from actorcomm.torch.data import Loading
 from actorcomm.torch.replica import ModuleReplica
 from actorcomm.torch.timing import check_timing
-from actorcomm.training.engine import Engine, check_comm
+from actorcomm.training.engine import check_comm
+from actorcomm.training.loop import BaseTrainer
 from actorcomm.training.options import Options, TrainerOptions
 from actorcomm.training.script import Script
 from actorcomm.training.sources import Sampling, Source
@@ -83,7 +84,7 @@ class _Loop:
         self._step._share.leave()
 
 
-class Trainer(Engine):
+class Trainer(BaseTrainer):
     """Trains `model` in place. Failures do not change the result.
 
     Each step covers `global_batch` samples, whatever the number of ranks. All ranks start from the

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from actorcomm.arrays import sides
-from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.layout import as_array
 from actorcomm.errors import InvalidArgument
 from actorcomm.optim import AveragedAdam
 from actorcomm.optim.learner import RuleLearner, copy_beside
 from actorcomm.training.replica import Replica
+from actorcomm.training.streams import alone_on_the_gpu
 
 
 @contextlib.contextmanager
@@ -39,13 +39,3 @@ def swapping_in_averages(replica: Replica) -> Iterator[None]:
         with alone_on_the_gpu():
             for name, each in arrays():
                 sides.copy(as_array(each, name), before[name])
-
-
-@contextlib.contextmanager
-def alone_on_the_gpu() -> Iterator[None]:
-    """CuPy's stream and torch's each wait for the other."""
-    for event in this_rank.mark_callers():
-        event.synchronize()
-    yield
-    for event in this_rank.mark_callers():
-        event.synchronize()

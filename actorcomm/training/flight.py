@@ -92,17 +92,15 @@ class Flight(Sink):
         self._track(sum_named(self._comm._channel, array, what))
 
     def wait(self) -> Waits[None]:
-        for operation in self._operations:
-            while not operation.done():
-                yield operation
+        """They end in order, so to wait for the last one wakes this thread only once."""
+        while self._operations and not self._operations[-1].done():
+            yield self._operations[-1]
 
-    def land(self) -> Waits[set[tuple[int, ...]]]:
-        """Wait for all that has been started, and then raise the first error. Returns who gave."""
+    def land(self) -> Waits[None]:
+        """Wait for all that has been started, and then raise the first error."""
         yield from self.wait()
-        yield self._operations[-1]  # `async for` lets other tasks run at least once in a step.
         for operation in self._operations:
             operation.wait()
-        return {operation.contributors for operation in self._operations}
 
     def commit_residuals(self, used: set[str], overflowed: bool) -> None:
         """After an overflow, only those change that a codec has tamed because of it."""

@@ -1,16 +1,14 @@
 """A rank's own sum of gradients during one step, and the sum over all ranks."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from actorcomm.arrays import sides, sums
-from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array, DType, working_float
-from actorcomm.arrays.gpu import Gpu
+from actorcomm.training.streams import WriteOrder
 
 FIXED_ONE = 2.0**44
 FIXED_RANGE = 2.0**18  # of a whole sum. int64 has room for twice that.
@@ -130,31 +128,3 @@ class GradientSum:
 
     def _named(self, flat: Array) -> dict[str, Array]:
         return {n: flat[at].reshape(self.params[n].shape) for n, at in self._stretches.items()}
-
-
-class WriteOrder:
-    """On the GPU, each write comes after the last and before the workers', on whichever stream."""
-
-    def __init__(self, on_gpu: bool) -> None:
-        self._gpu = this_rank.require() if on_gpu else None
-        self._written: Any = None  # an event
-
-    def __call__(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._gpu is None else self._in_order(self._gpu)
-
-    @contextlib.contextmanager
-    def _in_order(self, gpu: Gpu) -> Iterator[None]:
-        with gpu.current():
-            stream = gpu.cupy.cuda.get_current_stream()
-            if self._written is not None:
-                stream.wait_event(self._written)
-            yield
-            self._written = gpu.mark(stream)
-            gpu.stream.wait_event(self._written)
-
-
-def hold(borrowed: Mapping[str, Array]) -> None:
-    """Another library would reuse the memory of what was added, on a stream of its own."""
-    if any(map(sides.on_gpu, borrowed.values())):
-        this_rank.require().release_cooled()
-        this_rank.require().hold(borrowed)

@@ -6,6 +6,7 @@ came before, so only then is that forgotten.
 
 import inspect
 import logging
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,8 +61,7 @@ class Logbook:
         self._unsure: set[int] = set()  # the steps among them that may not have been written
         self._floor = 0  # No earlier step is kept whole, so no logger may forget one.
         self._next = 0  # the step that commits next
-        self._failures = 0
-        self._inherited = 0.0, 0.0  # the job's seconds and lost seconds, less this rank's own
+        self._inherited = [0.0] * 3  # the job's `_totals`, less this rank's own
         self._measured: TrainingStats | None = None  # at the last step that was logged
 
     def note_step(self, index: int, known: Mapping[str, float | None]) -> None:
@@ -83,7 +83,6 @@ class Logbook:
         """`step` is the next one, which is an earlier one after a fall back."""
         members, before = self._standing.members, self._members
         has_written = bool(before) and (before[0] in members or not self._has_died(before[0]))
-        self._count_failures()
         has_jumped, self._members, self._next = step != self._next, list(members), step
         if has_written:
             self._unsure.clear()
@@ -101,16 +100,15 @@ class Logbook:
             "members": [tuple(each) for each in self._members],
             "kept": self._kept,
             "unsure": sorted(self._unsure),
-            "counts": (self._floor, self._next, self._failures),
-            "seconds": self._seconds(),
+            "counts": (self._floor, self._next),
+            "totals": self._totals(),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._members = [Member(*each) for each in state["members"]]
         self._kept, self._unsure = dict(state["kept"]), set(state["unsure"])
-        self._floor, self._next, self._failures = state["counts"]
-        (seconds, lost_s), meter = state["seconds"], self._meter
-        self._inherited = seconds - meter.seconds_at(meter.now()), lost_s - meter.lost_s
+        self._floor, self._next = state["counts"]
+        self._inherited = [*map(operator.sub, state["totals"], self._own_totals())]
 
     # Who writes.
 
@@ -120,15 +118,10 @@ class Logbook:
 
     def _follow_members(self) -> None:
         """Losses are acknowledged within a step too."""
-        before = self._members[:1]
-        self._count_failures()
+        before, members = self._members[:1], set(self._standing.members)
+        self._members = [each for each in self._members if each in members]
         if before != self._members[:1]:
             self._take_over()
-
-    def _count_failures(self) -> None:
-        members = set(self._standing.members)
-        self._failures += sum(self._has_died(m) for m in self._members if m not in members)
-        self._members = [each for each in self._members if each in members]
 
     def _has_died(self, gone: Member) -> bool:
         return self._standing.causes.get(gone.rank) != LEFT
@@ -179,13 +172,17 @@ class Logbook:
         return speed
 
     def _health(self) -> dict[str, float | None]:
-        seconds, lost_s = self._seconds()
+        seconds, lost_s, failures = self._totals()
         goodput = max(0.0, 1 - lost_s / seconds) if seconds > 0 else None
-        return {"ranks": len(self._members), "failures": self._failures, "goodput": goodput}
+        return {"ranks": len(self._members), "failures": failures, "goodput": goodput}
 
-    def _seconds(self) -> tuple[float, float]:
-        (seconds, lost_s), meter = self._inherited, self._meter
-        return seconds + meter.seconds_at(meter.now()), lost_s + meter.lost_s
+    def _totals(self) -> list[float]:
+        """The job's seconds, lost seconds and failures."""
+        return [*map(operator.add, self._inherited, self._own_totals())]
+
+    def _own_totals(self) -> tuple[float, ...]:
+        meter = self._meter
+        return meter.seconds_at(meter.now()), meter.lost_s, meter.failures
 
 
 def _check_name(name: object) -> str:

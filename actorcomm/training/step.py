@@ -12,6 +12,21 @@ from actorcomm.training.share import Share
 Item = TypeVar("Item")
 
 
+class Awaited:
+    """Stands for a figure until the commit sets it. NaN would look like a run that has diverged."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> float:
+        if instance is None:
+            return math.nan
+        raise InvalidArgument(
+            f"the {self._name} of {instance} is known once the loop over it has ended. Read it "
+            "after that loop; inside, you have only your own batch's loss."
+        )
+
+
 class BaseStep(Script[Item]):
     """Yields this rank's micro-batches, and more if a peer dies.
 
@@ -21,12 +36,12 @@ class BaseStep(Script[Item]):
     """
 
     _call: ClassVar[str]  # that takes a micro-batch's result
+    loss, grad_norm = Awaited(), Awaited()
 
     def __init__(self, share: Share, script: Callable[[Self], Iterator[Any]]) -> None:
         super().__init__(script(self), self._check_given)
         self.index, self.epoch = share.cursor.step, share.cursor.epoch
         self.ends_epoch, self.loss_scale = share.span.ends_epoch, share.loss_scale
-        self.loss = self.grad_norm = math.nan
         self.skipped = False
         self.shares: dict[int, int] = {}
         self._share = share

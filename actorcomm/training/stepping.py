@@ -38,6 +38,7 @@ from actorcomm.training.share import Share
 from actorcomm.training.sources import Cursor, Source, Span
 from actorcomm.training.step import BaseStep
 from actorcomm.training.tally import Tally
+from actorcomm.training.touched import Touched, agree
 
 log = logging.getLogger("actorcomm")
 
@@ -53,8 +54,7 @@ class Reduced(NamedTuple):
     shares: Shares
     tally: Tally
     gradients: Mapping[str, Array]
-    moved: Sequence[str]
-    buffers: Array
+    touched: Touched
     sum_of_squares: float | None = None  # of the whole gradient, if this rank has only a part
 
 
@@ -62,6 +62,7 @@ class Stepper:
     """It holds what goes on from one step to the next, but for the model."""
 
     is_local = True  # whether this rank has the whole model
+    is_sharded = False  # whether a loss can take a part of the state with it
 
     def __init__(
         self,
@@ -242,24 +243,21 @@ class Stepper:
         tally = Tally(shares, list(sums.params), buffers.names)
         for piece, row in share.rows.items():
             tally.enter_piece(piece, row)
-        tally.enter_names(sums.used, buffers.moved())
         tally.enter_flags(flight.is_stale, sums.has_spilled(), self.pacer.last_step_s)
-        flight.sum(tally.array, describe_end(share))
+        touched = yield from agree(comm, tally, sums.used, buffers, describe_end(share))
+        yield from flight.land()
         # A sync of the user's, inside the step, may have acknowledged a loss.
-        if (yield from flight.land()) != {tuple(shares)} or tally.is_stale:
+        if comm.members != tuple(shares) or tally.is_stale:
             return None
-        values = buffers.pack(tally.moved, comm.rank == comm.leader)
-        if tally.moved:
-            flight.sum(values, "a step's changes to the model's buffers")
-            yield from flight.land()
-        gradients = {name: sums.total_by_name[name] for name in tally.used}
-        return Reduced(shares, tally, gradients, tally.moved, values), flight
+        gradients = {name: sums.total_by_name[name] for name in touched.used}
+        return Reduced(shares, tally, gradients, touched), flight
 
     def _commit(
         self, share: Share, step: BaseStep[Any], reduced: Reduced, is_mean: bool = False
     ) -> Waits[None]:
         shares, tally = reduced.shares, reduced.tally
-        step.loss, step.skipped, self._weight = tally.loss, True, tally.weight
+        step.loss, step.grad_norm, step.skipped = tally.loss, math.nan, True
+        self._weight = tally.weight
         step.shares = {rank: sum(map(len, pieces)) for rank, pieces in shares.items()}
         if self.logbook is not None:
             self._learning_rate = self._replica.learning_rate()
@@ -268,7 +266,7 @@ class Stepper:
             step.grad_norm, step.skipped = yield from self._update(reduced, scale)
         self._replica.buffers.rewind()
         if not step.skipped:
-            self._replica.buffers.commit(reduced.moved, reduced.buffers)
+            self._replica.buffers.commit(reduced.touched.moved, reduced.touched.values)
         self.pacer.record(step.index, shares, tally)
         self.cursor = self.cursor.after(share.span)
 

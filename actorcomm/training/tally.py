@@ -5,7 +5,7 @@ Each piece has a row that only its rank fills, so no total depends on who comput
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -33,9 +33,9 @@ class Tally:
     def enter_piece(self, piece: range, row: Sequence[float]) -> None:
         self._rows[self._row_of[piece.start]] = row
 
-    def enter_names(self, used: set[str], moved: Iterable[str]) -> None:
+    def enter_names(self, used: Collection[str], moved: Collection[str]) -> None:
         self._used[:] = [name in used for name in self._params]
-        self._moved[:] = [*map(set(moved).__contains__, self._buffers)]
+        self._moved[:] = [name in moved for name in self._buffers]
 
     def enter_flags(
         self, is_stale: bool, has_spilled: bool, last_step_s: float | None, squares: float = 0.0

@@ -10,14 +10,15 @@ from actorcomm.errors import InvalidArgument, require_count
 from actorcomm.optim.learner import Schedule
 from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.engine import Engine, check_comm
-from actorcomm.training.gradients import hold
+from actorcomm.training.engine import check_comm
+from actorcomm.training.loop import BaseTrainer
 from actorcomm.training.options import Options, TrainerOptions
 from actorcomm.training.params import ArrayReplica, check_gradients
 from actorcomm.training.script import Script
 from actorcomm.training.sharded.zero import Zero
 from actorcomm.training.sources import Indices, Sampling
 from actorcomm.training.step import BaseStep
+from actorcomm.training.streams import hold
 
 
 class Step(BaseStep[Array]):
@@ -43,7 +44,7 @@ class Step(BaseStep[Array]):
         share.end(number, weight)
 
 
-class ArrayTrainer(Engine):
+class ArrayTrainer(BaseTrainer):
     """Trains `params`, a dict of numpy or CuPy arrays, in place. Failures do not change the result.
 
     Each step covers `global_batch` samples, whatever the number of ranks. All ranks start from the

@@ -302,6 +302,8 @@ def in_two_calls(comm, dies_at=None, **options):
             for x in step:
                 step.backward(model(x).exp().mean())
             sleep(0.1)
+        if (end, dies_at, comm.rank, comm.joined_late) == (3, "between", 0, False):
+            inject(Kill(0))
         if end == 3:
             optimizer.param_groups[0]["lr"] /= 10
             model[0].weight.data.mul_(0.5)
@@ -317,8 +319,11 @@ def test_code_between_two_calls_has_its_effect_once_on_shards(replicas, tmp_path
     expected = simulate(lambda comm: in_two_calls(comm), 1).values[0]
     torch.testing.assert_close(simulate(lambda comm: job(comm, 5, "a"), 3).values[0], expected)
     if replicas == 1:
+        for first in (0, 3):  # A call's first step has a checkpoint to fall back to.
+            results = simulate(partial(job, dies_at=first, folder=str(first)), 3).values
+            torch.testing.assert_close(results[1], expected)
         with pytest.raises(ac.StateLost, match="from an earlier call"):
-            simulate(lambda comm: job(comm, 3, "b"), 3)
+            simulate(lambda comm: job(comm, "between", "b"), 3)
         resumed = simulate(lambda comm: job(comm, None, "b"), 2).values[0]
         torch.testing.assert_close(resumed, expected)
 

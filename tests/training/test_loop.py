@@ -78,6 +78,8 @@ def test_going_on_past_an_uncommitted_step_raises_and_it_can_still_be_finished(c
     params, trainer = make_trainer(comm)
     steps = trainer.steps(8)
     step = next(steps)
+    with pytest.raises(ac.InvalidArgument, match="known once the loop over it has ended"):
+        print(step.loss)
     with pytest.raises(ac.InvalidArgument, match="step 0 has not committed"):
         next(steps)
     assert params["w"].tolist() == [0, 0]

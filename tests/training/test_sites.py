@@ -3,6 +3,7 @@
 import itertools
 import re
 import runpy
+import shutil
 from functools import partial
 
 import numpy as np
@@ -276,8 +277,12 @@ def test_a_checkpoint_of_another_kind_of_trainer_is_refused(tmp_path):
                 step.add(*problem.gradients_and_loss(params, indices))
 
     simulate(with_steps, 1)
-    with pytest.raises(ac.CheckpointError, match="takes steps, not rounds"):
+    with pytest.raises(ac.CheckpointError, match="takes steps, and this one takes rounds"):
         simulate(partial(train, method="LocalSGD", checkpoint_dir=tmp_path), 1)
+    shutil.rmtree(tmp_path)
+    simulate(partial(train, method="LocalSGD", checkpoint_dir=tmp_path), 1)
+    with pytest.raises(ac.CheckpointError, match="outer rule SGD, and this one takes steps"):
+        simulate(with_steps, 1)
 
 
 def test_a_replacement_passes_through_the_loops_that_have_ended():

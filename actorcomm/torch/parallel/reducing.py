@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from actorcomm.arrays import kernels
 from actorcomm.arrays.dtypes import Array
 from actorcomm.rank.communicator import Communicator
 from actorcomm.torch.parallel.mesh import Mesh
-from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.feedback import Feedback
 from actorcomm.training.flight import Flight
 from actorcomm.training.gradients import GradientSum
 from actorcomm.training.replica import Buffers
 from actorcomm.training.script import Waits
 from actorcomm.training.sharded.scheme import Pass, Totals
+from actorcomm.training.streams import alone_on_the_gpu
+from actorcomm.training.tally import Tally
+from actorcomm.training.touched import Touched, agree
 
 
 class Circle(NamedTuple):
@@ -24,6 +24,10 @@ class Circle(NamedTuple):
 
     group: Communicator
     sums: GradientSum
+
+    def agree(self, buffers: Buffers) -> Waits[Touched]:
+        tally = Tally({}, list(self.sums.params), buffers.names)
+        return agree(self.group, tally, self.sums.used, buffers)
 
 
 class MeshPass(Pass):
@@ -91,32 +95,18 @@ class MeshPass(Pass):
         yield from ()
 
     def reduce(self) -> Waits[Totals]:
-        buffers, moved = self._buffers, self._buffers.moved()
-        counts = [
-            np.array([n in sums.used for n in sums.params], np.int32) for _, sums in self._circles
-        ]
-        changes = np.array([name in moved for name in buffers.names], np.int32)
-        for flight, used in zip(self._flights, counts, strict=True):
-            flight.sum(used, "the parameters that a step has used")
-        (group, _), ordinary = self._circles[0], self._flights[0]
-        ordinary.sum(changes, "the buffers that a step has changed")
         for flight in self._flights:  # Nothing may be pending in a group at the next sync.
             yield from flight.wait()
         for flight in self._flights:
             yield from flight.land()
-        moved = [name for name, count in zip(buffers.names, changes, strict=True) if count]
-        values = buffers.pack(moved, group.rank == group.leader)
-        if moved:
-            ordinary.sum(values, "a step's changes to the model's buffers")
-            yield from ordinary.land()
         self.is_void |= any(flight.is_stale for flight in self._flights)
-        gradients = {
-            name: total
-            for (_, sums), used in zip(self._circles, counts, strict=True)
-            for (name, total), count in zip(sums.total_by_name.items(), used, strict=True)
-            if count
-        }
+        ordinary, experts = self._circles
+        touched = yield from ordinary.agree(self._buffers)
+        gradients = {name: ordinary.sums.total_by_name[name] for name in touched.used}
+        if experts.sums.params:
+            used = (yield from experts.agree(Buffers())).used
+            gradients |= {name: experts.sums.total_by_name[name] for name in used}
         counted = [total for name, total in gradients.items() if name in self._counted]
         with alone_on_the_gpu():
             squares = kernels.sum_of_squares(counted) if counted else 0.0
-        return Totals(gradients, squares, moved, values)
+        return Totals(gradients, squares, touched)

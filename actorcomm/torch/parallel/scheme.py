@@ -1,5 +1,6 @@
 """A trainer on a mesh: each rank holds a part of the model, and so do its data-parallel peers."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,10 @@ class MeshScheme(Scheme):
         self.learner = replica.learner
         self.speaks = not (mesh.pipeline.index or mesh.tensor.index)
         self._names = {self._key(name, each): name for name, each in replica.params.tensors.items()}
-        self._rest_key = f"the module at place {self._comm.rank % mesh._width} of {mesh}"
+        # Its optimizer's settings fit only the same parameters, which another split would change.
+        digest = hashlib.sha256("\n".join(self._names).encode()).hexdigest()[:8]
+        self._rest_key = f"the module at place {self._comm.rank % mesh._width}, #{digest}"
+        self._wants: Holding = dict.fromkeys([*self._names, self._rest_key], ((0, 1),))
         self._is_draft, self._is_blank = True, False
         self._arrived: dict[str, Piece] = {}
         self._settings: Any = None  # that have arrived, until the script has caught up
@@ -66,7 +70,7 @@ class MeshScheme(Scheme):
         return MeshPass(self._mesh, replica.buffers, circles, counted, size, loss_scale)
 
     def lay_out(self, leavers: Collection[int]) -> Holding:
-        return self._wants()
+        return self._wants
 
     def stock(self, is_at_start: bool) -> tuple[Store, Collection[str]]:
         self._arrived = {}
@@ -78,7 +82,7 @@ class MeshScheme(Scheme):
     def take(self, key: str, fragments: list[Piece]) -> None:
         """All are loaded together, so that a loss on the way leaves no mixture."""
         self._arrived.update((key, piece) for piece in fragments)
-        if self._arrived and self._arrived.keys() == self._wants().keys():
+        if len(self._arrived) == len(self._wants):
             self._load()
 
     def forget(self) -> None:
@@ -87,7 +91,7 @@ class MeshScheme(Scheme):
     def settle(self, stocks: Sequence[Stock]) -> Waits[None]:
         comm, mesh = self._comm, self._mesh
         earlier = {key for stock in stocks[: comm.index] for key in stock.wants}
-        self._counted = self._wants().keys() - earlier
+        self._counted = self._wants.keys() - earlier
         places = {rank % mesh._width for rank in mesh.expert.ranks}
         sharing = tuple(rank for rank in comm.members if rank % mesh._width in places)
         wanted = {False: sharing, True: mesh.data_ranks}
@@ -126,9 +130,6 @@ class MeshScheme(Scheme):
         placement, axis = placement_of(parameter), self._mesh.tensor
         shard = "" if placement.cut is None else f", shard {axis.index} of {axis.size}"
         return f"{placement.tied_to or name} {tuple(parameter.shape)}{shard}"
-
-    def _wants(self) -> Holding:
-        return dict.fromkeys([*self._names, self._rest_key], ((0, 1),))
 
     def _store(self) -> Store:
         state = self.learner.export()

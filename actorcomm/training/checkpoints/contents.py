@@ -34,6 +34,7 @@ class Saved(NamedTuple):
     shards: OwnShards | None = None  # to be saved
     is_sharded: bool = False  # if it has been read
     readers: Sequence[Callable[[], Any]] = ()  # of the shards that fall to this rank
+    openers: Sequence[object] = ()  # the members among whom those are shared out
 
 
 def common_parts(saved: Saved, members: Sequence[int], owners: Sequence[int]) -> dict[str, Flat]:

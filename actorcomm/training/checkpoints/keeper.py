@@ -35,10 +35,7 @@ class Keeper:
         every_steps: int | None,
         every_seconds: float | None,
         keep: int | None,
-        saves_early: bool = False,
     ) -> None:
-        """If it `saves_early`, there is something to fall back to after each first step."""
-        self._saves_early = saves_early
         self._comm, self._folder, self._now = comm, folder, this_thread.platform.now
         self._every_steps, self._every_seconds = every_steps, every_seconds or math.inf
         self._due_at = self._now() + self._every_seconds
@@ -56,15 +53,12 @@ class Keeper:
         saved, self._ledger, self._clerk.desk = yield from outcome(
             resuming(comm._engine, self._folder)
         )
-        if saved is None:
-            self.begin_anew()
         self._is_new, self._due_at = False, self._now() + self._every_seconds
         return saved
 
-    def begin_anew(self) -> None:
-        """On all members, where the script goes on in a way that no checkpoint shows yet."""
-        if self._saves_early:
-            self._ledger, self._told = self._ledger._replace(is_owed=True), None
+    def save_soon(self) -> None:
+        """On all members: at the next boundary, even if that step has been saved before."""
+        self._ledger, self._told = self._ledger._replace(is_owed=True), None
 
     def at_boundary(self, step: int, snapshot: Callable[[], Saved], is_last: bool) -> Waits[bool]:
         """Save if it is time, after `step` steps. Returns whether this rank may drain now.

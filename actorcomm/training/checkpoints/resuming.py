@@ -66,7 +66,9 @@ def _resume(engine: Engine, folder: Path, party: Party) -> Steps:
         if isinstance(saved, Raised):
             return saved
         readers_here = (found and found.readers) or ()
-        saved = saved._replace(is_sharded=any(are_sharded), readers=readers_here)
+        saved = saved._replace(
+            is_sharded=any(are_sharded), readers=readers_here, openers=party.view.members
+        )
         is_second = any(name == each for each, _ in skipped)
         warn_of_damage(party, skipped, f"another copy of {name}" if is_second else name)
         step, damaged = max(steps), tuple(name for name, _ in skipped)

@@ -63,6 +63,8 @@ def read_checkpoint(
     take: Take,
 ) -> Waits[Saved | None]:
     """The newest one, unless that is `saved` already. After a loss, a key may be taken again."""
+    if saved is not None and set(saved.openers) != set(comm._engine.standing.members):
+        saved = None
     while True:
         try:
             if (saved := saved or (yield from keeper.resume())) is not None:
@@ -98,5 +100,5 @@ def _distribute(comm: Communicator, saved: Saved, wants: Holding, take: Take) ->
     if plan.missing:
         raise CheckpointError(
             f"the checkpoint has nothing for {plan.missing[0]}, so it is of another model or "
-            "another mesh. To start afresh, give another checkpoint_dir."
+            "another split of it. To start afresh, give another checkpoint_dir."
         )

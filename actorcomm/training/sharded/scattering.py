@@ -6,22 +6,20 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from actorcomm.arrays import kernels, sums
 from actorcomm.arrays.dtypes import Array, working_float
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import MembershipChanged
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.averages import alone_on_the_gpu
-from actorcomm.training.gradients import WriteOrder
 from actorcomm.training.memory import Churn
-from actorcomm.training.recovery import sum_named
 from actorcomm.training.replica import Context, Replica
 from actorcomm.training.script import Waits, outcome
 from actorcomm.training.sharded.rounds import Rounds, Served
 from actorcomm.training.sharded.scheme import Pass, Totals
 from actorcomm.training.sharded.shards import label_of
+from actorcomm.training.streams import WriteOrder, alone_on_the_gpu
+from actorcomm.training.tally import Tally
+from actorcomm.training.touched import agree
 
 MAX_LEAVING = 1  # units whose gradients are on their way while backward fills the next
 
@@ -105,21 +103,14 @@ class Scattering(Pass):
         own = {(number, rounds.own_slot): total for number, total in self._totals.items()}
         has_copies = any(len(holders) > 1 for holders in rounds.slots)
         passing = rounds.pass_on(self._totals) if has_copies else None
-        trained, moved = list(self._trained), buffers.moved()
-        flags = [*map(self._used.__contains__, trained), *map(moved.__contains__, buffers.names)]
-        counts = np.array(flags, np.int32)
-        yield from outcome(sum_named(comm._channel, counts, "what a step has touched"))
-        used = {name for name, count in zip(trained, counts, strict=False) if count}
-        moved = [n for n, count in zip(buffers.names, counts[len(trained) :], strict=True) if count]
-        values = buffers.pack(moved, comm.rank == comm.leader)
-        if moved:
-            yield from outcome(sum_named(comm._channel, values, "a step's changes to buffers"))
-        gradients = self._by_label(own, used)
+        tally = Tally({}, list(self._trained), buffers.names)
+        touched = yield from agree(comm, tally, self._used, buffers)
+        gradients = self._by_label(own, used := set(touched.used))
         with alone_on_the_gpu():
             squares = kernels.sum_of_squares(gradients.values()) if gradients else 0.0
         copies = self._by_label({} if passing is None else passing.wait(), used)
         self._totals = {}
-        return Totals(gradients | copies, squares, moved, values)
+        return Totals(gradients | copies, squares, touched)
 
     def _by_label(self, shards: Mapping[Any, Array], used: set[str]) -> dict[str, Array]:
         rounds = self.rounds

@@ -10,6 +10,7 @@ from actorcomm.training.script import Waits
 from actorcomm.training.sharded.pieces import Piece, Store
 from actorcomm.training.sharded.transfers import Holding, Stock
 from actorcomm.training.sink import Sink
+from actorcomm.training.touched import Touched
 
 
 class Totals(NamedTuple):
@@ -17,8 +18,7 @@ class Totals(NamedTuple):
 
     gradients: Mapping[str, Array]
     sum_of_squares: float  # of those that no other rank counts
-    moved: Sequence[str]
-    buffers: Array
+    touched: Touched
 
 
 class Pass(Sink):

@@ -21,7 +21,6 @@ from actorcomm.errors import MembershipChanged, StateLost
 from actorcomm.optim.actor import Import
 from actorcomm.optim.learner import copy_beside
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.batches import Dealer
 from actorcomm.training.checkpoints import Incomplete, Keeper, OwnShards, Saved
 from actorcomm.training.evaluation import Evaluation
@@ -37,6 +36,7 @@ from actorcomm.training.sharded.scheme import Scheme
 from actorcomm.training.share import Share
 from actorcomm.training.step import BaseStep
 from actorcomm.training.stepping import Check, Reduced, Stepper, describe_end
+from actorcomm.training.streams import alone_on_the_gpu
 from actorcomm.training.tally import Tally
 
 log = logging.getLogger("actorcomm")
@@ -46,6 +46,8 @@ GRACE_S = 5.0  # for word that a replacement is on its way
 
 
 class ShardedStepper(Stepper):
+    is_sharded = True
+
     def __init__(
         self, comm: Communicator, replica: Replica, options: Options, scheme: Scheme
     ) -> None:
@@ -59,6 +61,7 @@ class ShardedStepper(Stepper):
         self._drainers: frozenset[int] = frozenset()  # then
         self._shelved: dict[str, Array] = {}  # the weights, while the script catches up
         self._waits_since: float | None = None
+        self._opened: Saved | None = None  # to resume from, until its pieces have been read
 
     def _new_sums(self) -> GradientSum:
         return GradientSum({}, self._comm.shared_empty, False)
@@ -75,6 +78,7 @@ class ShardedStepper(Stepper):
                 yield from recover(comm)
             share.forget()
         else:  # The next boundary falls back, or waits for a replacement.
+            step.loss = step.grad_norm = math.nan
             step.skipped, step.ends_epoch = True, False
             return
         yield from self._commit(share, step, reduced)
@@ -106,7 +110,7 @@ class ShardedStepper(Stepper):
         yield from outcome(sum_named(self._comm._channel, tally.array, describe_end(share)))
         if tally.is_stale or self._mended_for != self._situation():
             return None
-        return Reduced(shares, tally, totals.gradients, *totals[2:], tally.sum_of_squares)
+        return Reduced(shares, tally, totals.gradients, totals.touched, tally.sum_of_squares)
 
     def evaluate(self, evaluation: Evaluation, dealer: Dealer, batch: range) -> Waits[Any]:
         scheme = self._scheme
@@ -142,7 +146,7 @@ class ShardedStepper(Stepper):
                 self._drainers = yield from self._find_drainers()
                 wants = scheme.lay_out(self._drainers)
                 with alone_on_the_gpu():
-                    store, drafts = scheme.stock(is_at_start=not self.cursor.step)
+                    store, drafts = scheme.stock(is_at_start=not (self.cursor.step or self._opened))
                 stocks = yield from moving.take_stock(comm, store, drafts, wants)
                 if not (plan := transfers.plan(stocks)).missing:
                     yield from moving.carry_out(comm, plan, store, self._take_piece)
@@ -213,11 +217,13 @@ class ShardedStepper(Stepper):
             gone, saved, step = self._missing[0], None, self.cursor.step
             if keeper is not None:
                 reading = check, self._prepare_for, self._take_piece
-                saved = yield from moving.read_checkpoint(self._comm, keeper, None, *reading)
+                saved = yield from moving.read_checkpoint(
+                    self._comm, keeper, self._opened, *reading
+                )
             if saved is None:
                 raise StateLost(
                     f"no living rank holds all of {gone}, and there is no checkpoint to fall back "
-                    "to. That takes a checkpoint_dir, and a first step. Start the job again."
+                    "to. Start the job again, with a checkpoint_dir."
                 )
             if held is None:
                 log.warning(
@@ -226,7 +232,8 @@ class ShardedStepper(Stepper):
                     *(gone, step, saved.state["cursor"][0]),
                 )
             self._mended_for = None
-            if (yield from self.heal()):
+            is_whole, self._opened = (yield from self.heal()), None
+            if is_whole:
                 return saved
         return None
 
@@ -263,6 +270,7 @@ class ShardedStepper(Stepper):
     def complete(self, keeper: Keeper, saved: Saved, check: Check) -> Waits[Saved | None]:
         """Its pieces are read once all have joined."""
         yield from ()
+        self._opened = saved
         learner = saved.state["learner"] | {"params": {}, "moments": {}}
         return Saved(saved.state | {"learner": learner}, [])
 

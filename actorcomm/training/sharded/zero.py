@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array, by_name, working_float
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.gradients import in_buckets
 from actorcomm.training.memory import Churn
 from actorcomm.training.options import Options
@@ -23,6 +22,7 @@ from actorcomm.training.sharded.scheme import Pass, Scheme
 from actorcomm.training.sharded.shards import Elementwise, Shards
 from actorcomm.training.sharded.transfers import Bounds, Holding, Stock
 from actorcomm.training.sharded.vaults import open_vault
+from actorcomm.training.streams import alone_on_the_gpu
 
 WIRE_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 

@@ -25,7 +25,7 @@ class CommonBuffers:
     def __init__(self, buffers: Mapping[str, Any]) -> None:
         self.values = {name: _on_host(each, name) for name, each in buffers.items()}
         self._counters = [name for name, each in self.values.items() if each.dtype.kind in "biu"]
-        self._floats = [name for name in self.values if name not in self._counters]
+        self._floats = [name for name, each in self.values.items() if each.dtype.kind not in "biu"]
 
     def no_offer(self) -> Offer:
         floats = sum(_wide(self.values[name]).size for name in self._floats)

@@ -13,12 +13,12 @@ from actorcomm.arrays import sides
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.layout import as_array
 from actorcomm.comm import reductions
+from actorcomm.compression.codec import Codec
 from actorcomm.errors import InvalidArgument, MembershipChanged
 from actorcomm.optim.actor import Export, Import, Register, Update
 from actorcomm.optim.learner import RuleLearner, copy_beside
 from actorcomm.optim.rules import Rule
 from actorcomm.rank.communicator import Communicator
-from actorcomm.training.averages import alone_on_the_gpu
 from actorcomm.training.flight import Flight
 from actorcomm.training.options import Options
 from actorcomm.training.recovery import recover
@@ -27,6 +27,7 @@ from actorcomm.training.script import Waits, outcome
 from actorcomm.training.sites.buffers import CommonBuffers, Offer
 from actorcomm.training.sites.replies import Call, Outcome, Reply, judge, table_of
 from actorcomm.training.stepping import Stepper
+from actorcomm.training.streams import alone_on_the_gpu
 
 
 class CommonModel:
@@ -85,16 +86,17 @@ class CommonModel:
         """End a round with the sites that are left, however many die meanwhile."""
         self._outer.check()
         offer = self._gather_changes(reply.weight)
+        codec = self._stepper.feedback.codec_for(self._options.codec)
         while True:
             try:
-                flight, result, total = yield from self._exchange(call, reply, offer)
+                flight, result, total = yield from self._exchange(call, reply, offer, codec)
                 break
             except MembershipChanged:
                 yield from recover(self._comm)
         if result.skipped:
             return result
         sums, weight = self._stepper.sums, math.fsum(result.weights.values())
-        scale = 1 / weight if self._options.codec is None else 1.0  # A codec encodes means.
+        scale = 1 / weight if codec is None else 1.0  # A codec encodes means.
         update = Update(self._model, next(self._updates), sums.total_by_name, scale, None, True)
         if not math.isfinite((yield from outcome(self._stepper.ask(update)))):
             return result._replace(skipped=True)
@@ -121,12 +123,12 @@ class CommonModel:
             return self._buffers.offer(buffers, weight)
 
     def _exchange(
-        self, call: Call, reply: Reply, offer: Offer
+        self, call: Call, reply: Reply, offer: Offer, codec: Codec | None
     ) -> Waits[tuple[Flight, Outcome, Offer]]:
         """Each collective needs all members, so all of them sum over the same sites, or raise."""
         comm, sums, options = self._comm, self._stepper.sums, self._options
         buckets = sums.buckets(options.bucket_bytes)
-        flight = Flight(comm, sums, buckets, options.codec, self._stepper.feedback)
+        flight = Flight(comm, sums, buckets, codec, self._stepper.feedback)
         table, changes, counters = table_of(call, comm.rank, reply), offer.changes.copy(), offer[1]
         flight.sum(table, "the end of a round")
         flight.begin(reply.weight, reply.weight)

@@ -1,13 +1,11 @@
-"""The loop over the rounds. To the trainers' engine, each round is one step."""
+"""The loop over the rounds. To a `Boundary`, each round is one step."""
 
 import contextlib
-import copy
 import itertools
 import logging
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -16,7 +14,7 @@ from actorcomm.actors.platform import this_thread
 from actorcomm.arrays.dtypes import Array
 from actorcomm.arrays.noise import seed_of
 from actorcomm.comm.operation import Operation
-from actorcomm.errors import CheckpointError, InvalidArgument, name_ranks, require_count
+from actorcomm.errors import InvalidArgument, name_ranks, require_count
 from actorcomm.optim import SGD
 from actorcomm.optim.actor import Export, Import, Update
 from actorcomm.optim.rules import Rule
@@ -27,11 +25,11 @@ from actorcomm.training.options import CommonOptions, Options
 from actorcomm.training.replay import End
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import Script, Waits, outcome
-from actorcomm.training.sites.common import CommonModel
 from actorcomm.training.sites.plans import Plan
 from actorcomm.training.sites.replies import Call, Outcome, Reply
 from actorcomm.training.sites.round import BaseRound
 from actorcomm.training.sites.stand_in import StandIn
+from actorcomm.training.sites.state import SiteState
 from actorcomm.training.sites.work import Work
 from actorcomm.training.sources import Cursor, Sampling, Source
 
@@ -40,10 +38,6 @@ log = logging.getLogger("actorcomm")
 OPTIONS = tuple(CommonOptions.__annotations__)
 MAX_MISSED_ROUNDS = 1000  # in a row. After that, the others wait for the site.
 
-_CATCHING_UP = (
-    "this replacement is passing through calls of rounds() that the others have finished. Make one "
-    "call of rounds(), and put collectives inside its loop."
-)
 _MAY_BE_LATE = (
     "with a deadline, a late site may be rounds behind, and could not take part. Make this call "
     "after the loop over rounds(), or between two such loops."
@@ -51,6 +45,7 @@ _MAY_BE_LATE = (
 
 
 class Sites(Engine, ABC):
+    _state: SiteState
     _known_options: tuple[str, ...] = OPTIONS
 
     def __init__(
@@ -76,36 +71,20 @@ class Sites(Engine, ABC):
         checked = Options.of(
             {n: options[n] for n in OPTIONS if n in options} | {"global_batch": size}
         )
-        super().__init__(comm, self._make_replica(model, optimizer, scheduler), checked, extra)
-        self._plan = plan
+        replica = self._make_replica(model, optimizer, scheduler)
+        state = SiteState(comm, replica, checked, extra, plan, self.outer_optimizer)
+        super().__init__(comm, state)
+        self._plan, self._common, self._unseen = plan, state.common, state.unseen
         self._take_own_options(model, options)
-        # Some optimizers, such as Adagrad, have state from the start.
-        self._first_moments = copy.deepcopy(self._replica.learner.export()["moments"])
-        self._common = CommonModel(
-            comm, self._replica, self._stepper, checked, self.outer_optimizer
-        )
         self._gradients: GradientSum | None = None
         self._updates = itertools.count(1)
-        self._unseen: deque[Outcome] = deque()  # of rounds that have ended, but not for the user
         self._closes_at: float | None = None  # the deadline of a round that is open
-        self._is_looping = False
-        # Sites may differ in what is theirs alone, such as batch_size.
-        saves = "" if checked.checkpoint_dir is None else f", every {checked.checkpoint_every}"
-        self._door = (
-            f"a round of trainer {self._stepper.model} ({plan}, seed={checked.seed}, "
-            f"outer={type(self.outer_optimizer).__name__}, codec={checked.codec}{saves}, "
-            f"{self._describe_model()})"
-        )
 
     @abstractmethod
     def _make_replica(self, model: Any, optimizer: Any, scheduler: Any) -> Replica: ...
 
     def _take_own_options(self, model: Any, options: Mapping[str, Any]) -> None:
         """Those that only this kind of model has."""
-
-    def _blank(self, learner: dict[str, Any]) -> dict[str, Any]:
-        """A learner's export with its settings, but without what it remembers of gradients."""
-        return learner | {"moments": self._first_moments}
 
     def _sampling(self, drop_last: bool) -> Sampling:
         options = self._options
@@ -128,7 +107,7 @@ class Sites(Engine, ABC):
             End(math.inf, require_count("max_rounds", max_rounds, 0)),
             self._stepper.cursor,
         )
-        if self._has_stepped and end.is_reached(cursor) and not self._replay.is_behind:
+        if self._has_stepped and end.is_reached(cursor) and not self._boundary.replay.is_behind:
             warnings.warn(
                 f"there are no rounds left after {cursor.step}: max_rounds counts from the start "
                 "of training",
@@ -137,20 +116,21 @@ class Sites(Engine, ABC):
         return Script(self._loop(kind, source, end), self._check_may_step)
 
     def _loop(self, kind: type[BaseRound[Any]], source: Source | None, end: End) -> Iterator[Any]:
+        boundary, why = self._boundary, None if self._plan.deadline is None else _MAY_BE_LATE
         self._stepper.stopwatch.stop()
         with contextlib.ExitStack() as stack:
             if source is not None:
                 stack.callback(source.close)
-            stack.callback(self._note_looping, False)
+            stack.callback(boundary.bar_operations, None)
             while True:
-                if not (self._is_synced or self._unseen):
-                    yield from self._sync(end)
-                yield from self._catch_up(end)
-                self._note_looping(True)
+                if not (boundary.is_synced or self._unseen):
+                    yield from boundary.sync(end)
+                yield from boundary.catch_up(end)
+                boundary.bar_operations(why)
                 if self._unseen and self._unseen[0].number < end.step:
                     yield self._recount(kind, self._unseen[0])
                 elif end.is_reached(self._stepper.cursor):
-                    self._replay.finish(end)
+                    boundary.finish(end)
                     return
                 else:
                     yield self._begin(kind, source, end)
@@ -204,7 +184,7 @@ class Sites(Engine, ABC):
         return Call(index, members, self._plan.sample(self._options.seed, index, members))
 
     def _close(self, call: Call, reply: Reply) -> Waits[None]:
-        self._is_synced, self._closes_at = False, None
+        self._boundary.is_synced, self._closes_at = False, None
         result = yield from self._common.close(call, reply)
         self._unseen.append(result)
         if not result.is_hopeless:
@@ -237,7 +217,7 @@ class Sites(Engine, ABC):
             self._log_round(None)
             if self._unseen[-1].is_hopeless or len(self._unseen) >= MAX_MISSED_ROUNDS:
                 return
-            yield from self._sync(end)
+            yield from self._boundary.sync(end)
             if end.is_reached(self._stepper.cursor):
                 return
             call = self._open()
@@ -263,67 +243,7 @@ class Sites(Engine, ABC):
     def _reset_optimizer(self) -> Waits[None]:
         stepper = self._stepper
         state = yield from outcome(stepper.ask(Export(stepper.model)))
-        yield from outcome(stepper.ask(Import(stepper.model, self._blank(state))))
-
-    # What differs from a trainer's steps.
-
-    def _count_steps_seen(self) -> int:
-        return self._stepper.cursor.step - len(self._unseen)
-
-    def _check_committed(self) -> None:
-        if self._stepper.unfinished is not None:
-            raise InvalidArgument(
-                f"round {self._stepper.unfinished} has not committed. Run `for ... in round` to "
-                "its end before going on."
-            )
-
-    def _note_looping(self, is_looping: bool) -> None:
-        self._is_looping = is_looping
-        self._note_whether_behind()
-
-    def _note_whether_behind(self) -> None:
-        why = _MAY_BE_LATE if self._is_looping and self._plan.deadline is not None else None
-        if self._has_state:
-            self._comm._custody.out_of_step = _CATCHING_UP if self._replay.is_alone else why
-
-    def _sync(self, end: End | None) -> Waits[None]:
-        if not self._has_state:
-            self._common.begin()
-        yield from super()._sync(end)
-
-    def _conditions(self) -> dict[str, object]:
-        outer = type(self.outer_optimizer).__name__
-        return {"the plan": repr(self._plan), "seed": self._options.seed, "the outer rule": outer}
-
-    def _export(self) -> dict[str, Any]:
-        """It holds nothing that a late site's own thread is changing."""
-        state = super()._export()
-        learner = state["learner"] | {"params": state["learner"]["params"] | self._common.weights}
-        return state | {
-            "learner": learner if self._plan.keeps_optimizer_state else self._blank(learner),
-            "common": self._common.export(),
-            "unseen": [tuple(each) for each in self._unseen],  # They are not in `extra` yet.
-        }
-
-    def _load_model(self, state: Mapping[str, Any]) -> Waits[None]:
-        self._check_kind(state)
-        yield from super()._load_model(state)
-        yield from self._common.load(state["common"])
-
-    def _load(self, state: Mapping[str, Any]) -> Waits[None]:
-        yield from super()._load(state)
-        self._unseen = deque(Outcome(*each) for each in state["unseen"])
-
-    def _check_kind(self, state: Mapping[str, Any]) -> None:
-        outer = state["conditions"].get("the outer rule")
-        if outer != (own := type(self.outer_optimizer).__name__):
-            what = (
-                "that takes steps, not rounds" if outer is None else f"whose outer rule is {outer}"
-            )
-            raise CheckpointError(
-                f"the checkpoint in {self._options.checkpoint_dir} is of a trainer {what}, and "
-                f"this is {type(self).__name__} with {own}. Give it another checkpoint_dir."
-            )
+        yield from outcome(stepper.ask(Import(stepper.model, self._state.blank(state))))
 
 
 def _check_outer(outer: object, inner: object) -> Rule:

@@ -1,6 +1,5 @@
 """One round, as the user's loop sees it."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -8,6 +7,7 @@ from actorcomm.errors import InvalidArgument
 from actorcomm.training.script import Script
 from actorcomm.training.sites.replies import Outcome
 from actorcomm.training.sites.work import Work
+from actorcomm.training.step import Awaited
 
 Item = TypeVar("Item")
 
@@ -22,6 +22,7 @@ class BaseRound(Script[Item]):
     """
 
     _call: ClassVar[str]  # that takes a batch's result
+    loss = Awaited()
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class BaseRound(Script[Item]):
         self.weights: dict[int, float] = {}
         self.late: tuple[int, ...] = ()
         self.lost: tuple[int, ...] = ()
-        self.loss, self.skipped = math.nan, False
+        self.skipped = False
         self._work = work
 
     def __repr__(self) -> str:

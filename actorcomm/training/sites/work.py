@@ -8,12 +8,13 @@ from actorcomm.arrays.dtypes import Array
 from actorcomm.comm.operation import Operation
 from actorcomm.errors import InvalidArgument
 from actorcomm.telemetry.stopwatch import Stopwatch
-from actorcomm.training.gradients import GradientSum, hold
+from actorcomm.training.gradients import GradientSum
 from actorcomm.training.replica import Replica
 from actorcomm.training.script import outcome
 from actorcomm.training.share import require_weight
 from actorcomm.training.sites.plans import Batches
 from actorcomm.training.sources import MicroBatch, Source
+from actorcomm.training.streams import hold
 
 
 class Work:
