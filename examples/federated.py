@@ -58,6 +58,8 @@ def main():
     options = parse_options()
     (all_images, all_labels), test_set = load_data()
     with ac.connect() as comm:
+        if comm.size < options.sites and comm.rank == comm.leader and not comm.joined_late:
+            print(f"only {comm.size} of {options.sites} sites are here; see -n and --sites")
         # By rank and not by index: a site's data stays with it, whoever else is there.
         is_own = sites_of(all_labels, options.sites) == comm.rank
         images, labels, params = all_images[is_own], all_labels[is_own], make_params()

@@ -52,6 +52,14 @@ def dense_input(x: object) -> Array:
     return sides.convert(as_array(x, "x"))
 
 
+def _row(x: object) -> Array:
+    try:
+        return dense_input(x)
+    except InvalidArgument as error:
+        error.add_note("To collect values of other kinds, use all_gather_list().")
+        raise
+
+
 @lru_cache(CACHED_PATTERNS)
 def _stacking(dtype: DType, shape: tuple[int, ...], algorithm: str) -> tuple[str, int]:
     signature = fit_text(f"all_gather({describe(dtype, shape)}{naming(algorithm)})")
@@ -64,7 +72,7 @@ def even_gather(nbytes: int, size: int, algorithm: str) -> Pattern:
 
 
 def all_gather(x: object, algorithm: str) -> Task:
-    source = dense_input(x)
+    source = _row(x)
     algorithm = check_algorithm(Kind.ALL_GATHER, algorithm)
     signature, nbytes = _stacking(source.dtype, source.shape, algorithm)
     finish = None if source is x else kind_of(x, scalars=False)
@@ -85,7 +93,7 @@ def all_gather_list(x: object, algorithm: str) -> Task:
 
 
 def gather(x: object, root: object, members: tuple[int, ...]) -> Task:
-    source, taker = dense_input(x), check_member("root", root, members)
+    source, taker = _row(x), check_member("root", root, members)
     signature = fit_text(f"gather({describe(source.dtype, source.shape)}, root={taker})")
 
     def begin(party: Party) -> Exchange:

@@ -176,3 +176,10 @@ def test_an_operation_that_nobody_waits_for_warns():
         comm.barrier().wait()
         with pytest.warns(RuntimeWarning, match="nobody waited for all_reduce"):
             comm.all_reduce(1), gc.collect()
+
+
+def test_gathering_a_dict_names_the_call_that_can():
+    with ac.connect() as comm:
+        for call in (comm.all_gather, lambda x: comm.gather(x, 0)):
+            with pytest.raises(ac.InvalidArgument, match="use all_gather_list"):
+                call({"loss": 1.0})
