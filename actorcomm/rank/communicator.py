@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
@@ -181,12 +181,12 @@ class Communicator:
         ranks = self._channel.ranks
         return self._start_on((x,), collectives.broadcast, x, root, algorithm, self._rank, ranks)
 
-    def scatter(self, parts: Sequence[Any] | Array | None, root: int) -> Operation[Any]:
+    def scatter(self, parts: Collection[Any] | None, root: int) -> Operation[Any]:
         """Give each member its entry of the `parts` of rank `root`. The others may pass None."""
         ranks = self._channel.ranks
         return self._start_on(parts, collectives.scatter, parts, root, self._rank, ranks)
 
-    def all_to_all(self, parts: Sequence[Any] | Array) -> Operation[list[Any]]:
+    def all_to_all(self, parts: Collection[Any]) -> Operation[list[Any]]:
         """Give each member its entry of `parts`, and list what each has given this one."""
         return self._start_on(parts, collectives.all_to_all, parts, self._channel.ranks)
 

@@ -39,7 +39,7 @@ class Traffic(Sums, frozen=True):
         return self.bytes / self.seconds if self.bytes and self.seconds > 0 else None
 
 
-class Link(Sums, frozen=True):
+class LinkStats(Sums, frozen=True):
     """All that has passed between a rank and one peer, headers too."""
 
     medium: Literal["tcp", "shm"]

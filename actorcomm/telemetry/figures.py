@@ -6,7 +6,7 @@ from typing import Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from actorcomm.telemetry.counts import CodecStats, Link, Traffic, Transfers, growth
+from actorcomm.telemetry.counts import CodecStats, LinkStats, Traffic, Transfers, growth
 
 RECENT = 10  # samples, in a moving average and on each side of a trend
 
@@ -139,7 +139,8 @@ class TrainingStats(Struct, frozen=True):
         return None if self.tokens is None else self._rate(sizes, self.tokens)
 
     def since(self, earlier: Self | None) -> Self | None:
-        """None if no step has committed in between. Layers' times stay as they are."""
+        """The sums from then on, or None if no step has committed. Layers' times stay as they
+        are."""
         if earlier is None or earlier.began != self.began or earlier.steps > self.steps:
             return self
         if earlier.steps == self.steps:
@@ -171,7 +172,7 @@ class RankStats(Struct, frozen=True):
     step: int
     operations: dict[str, Traffic]
     algorithms: dict[str, Traffic]
-    links: dict[int, Link]  # by peer
+    links: dict[int, LinkStats]  # by peer
     codecs: dict[str, CodecStats]
     to_host: Transfers
     to_device: Transfers

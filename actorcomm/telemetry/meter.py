@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
-from actorcomm.telemetry.counts import Link, Traffic, add_up
+from actorcomm.telemetry.counts import LinkStats, Traffic, add_up
 from actorcomm.telemetry.figures import Recovery, Saved
 from actorcomm.telemetry.history import History
 from actorcomm.telemetry.ring import Kind, Ring
@@ -148,9 +148,9 @@ class Meter:
         by_algorithm = add_up((key[1], each) for key, each in cells if key[1])
         return add_up((key[0], each) for key, each in cells), by_algorithm
 
-    def links(self) -> dict[int, Link]:
+    def links(self) -> dict[int, LinkStats]:
         return add_up(
-            (peer, Link("tcp" if is_tcp else "shm", sent, received, pieces, arriving_ns / 1e9))
+            (peer, LinkStats("tcp" if is_tcp else "shm", sent, received, pieces, arriving_ns / 1e9))
             for (peer, is_tcp), (sent, received, pieces, arriving_ns) in sorted(self._links.items())
         )
 

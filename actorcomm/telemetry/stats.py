@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from actorcomm.errors import InvalidArgument
-from actorcomm.telemetry.counts import CodecStats, Link, Traffic, Transfers, add_up
+from actorcomm.telemetry.counts import CodecStats, LinkStats, Traffic, Transfers, add_up
 from actorcomm.telemetry.diagnosis import Diagnosis, diagnose, imbalance_of, memory_by_rank
 from actorcomm.telemetry.figures import RankStats, Recovery, TrainingStats
 
@@ -47,7 +47,7 @@ class Stats(Struct, frozen=True):
         return add_up(item for each in self.ranks.values() for item in each.codecs.items())
 
     @property
-    def links(self) -> dict[tuple[int, int], Link]:
+    def links(self) -> dict[tuple[int, int], LinkStats]:
         """What has passed over links, by rank and peer."""
         return {
             (rank, peer): link

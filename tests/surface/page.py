@@ -20,7 +20,8 @@ Releases may add to any of them.
   trace, and what `actorcomm bench` reports.
 - Times are in seconds and sizes in bytes. Shares run from 0 to 1.
 
-The package is typed, and `help()` gives each name's whole description.
+The package is typed. Annotate a state of mixed values as `dict[str, Any]`, and an operation's
+result where you want more than `Any`. `help()` gives each name's whole description.
 `python -m tests.surface` writes this page from the source.
 """
 

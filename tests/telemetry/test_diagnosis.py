@@ -6,7 +6,7 @@ import pytest
 import actorcomm as ac
 from actorcomm.node import readings
 from actorcomm.protocol.messages import Reading
-from actorcomm.telemetry.counts import Link, Transfers
+from actorcomm.telemetry.counts import LinkStats, Transfers
 from actorcomm.telemetry.figures import Gpu, RankStats, TrainingStats, Wait
 
 GIB = 1 << 30
@@ -24,7 +24,7 @@ def rank(blocked=0.05, parts=None, seconds=10.0, **more):
 
 
 def link(bytes_per_second, busy):
-    return Link("tcp", 0, int(bytes_per_second * busy * 10), 100, busy * 10)
+    return LinkStats("tcp", 0, int(bytes_per_second * busy * 10), 100, busy * 10)
 
 
 def waits(*ranks, seconds=9):
