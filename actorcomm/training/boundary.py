@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from actorcomm.arrays import values
+from actorcomm.comm.exchanges import fit_text
 from actorcomm.errors import Mismatch, StateLost
 from actorcomm.rank.communicator import Communicator
 from actorcomm.training import extra as extras
@@ -23,7 +24,8 @@ class Boundary:
 
     def __init__(self, comm: Communicator, state: TrainerState) -> None:
         self._comm, self._state, self._stepper = comm, state, state.stepper
-        self._door = f"a {state.unit} of trainer {state.stepper.model} ({state.describe()})"
+        door = f"a {state.unit} of trainer {state.stepper.model} ({state.describe()})"
+        self._door = fit_text(door)  # as the custody lists it
         self._keeper: Keeper | None = None
         if (options := state.options).checkpoint_dir is not None:
             when = options.checkpoint_every, options.checkpoint_seconds
