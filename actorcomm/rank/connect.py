@@ -107,13 +107,9 @@ class Connection:
         try:
             this_thread.platform.wait_for(tree.joined)
             tree.joined.result()
-        except BaseException:
-            self._end(tree)
-            raise
-        try:
             if restore := self._start_restoring(tree):
                 restore.wait()
-        except BaseException as error:
+        except BaseException as error:  # The node may have let this rank in, and must hear of it.
             self.__exit__(None, error, None)
             raise
         return Communicator(tree)
@@ -125,10 +121,6 @@ class Connection:
         tree = self._begin()
         try:
             await asyncio.wrap_future(tree.joined, loop=loop)
-        except BaseException:
-            self._end(tree)
-            raise
-        try:
             if restore := self._start_restoring(tree):
                 await restore
         except BaseException as error:

@@ -125,7 +125,7 @@ class RankTree:
     def _begin_leaving(self, cause: BaseException | None) -> None:
         if isinstance(cause, KeyboardInterrupt | asyncio.CancelledError):
             self._interrupted.set()
-        newest = self.engine.newest()
+        newest = None if self._communicator is None else self.engine.newest()  # None while joining
         if cause is None and newest and newest._on_done(lambda: self.leave(None)):
             return
         if not self._leaving.is_set():

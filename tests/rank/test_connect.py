@@ -1,5 +1,6 @@
 """Joining and leaving, and what a rank costs."""
 
+import asyncio
 import multiprocessing
 import os
 import subprocess
@@ -31,6 +32,28 @@ def test_fifty_rounds_of_connect_and_close_leak_nothing(jobs):
     job = jobs.start(reconnecting, 3)
     assert job.results() == dict.fromkeys(range(3), ([3 * turn + 3 for turn in range(50)], 0))
     assert job.output == ""
+
+
+def is_cancelled_while_it_joins():
+    async def enter():
+        async with ac.connect():
+            await asyncio.sleep(300)
+
+    async def main():
+        for pause in (0, 0.001, 0.003, 0.01):
+            task = asyncio.create_task(enter())
+            await asyncio.sleep(pause)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
+        async with ac.connect() as comm:
+            return await comm.all_reduce(1)
+
+    return ac.run(main())
+
+
+def test_a_cancelled_connect_leaves_the_rank_free_to_connect_again(jobs):
+    assert jobs.run(is_cancelled_while_it_joins, 2) == {0: 2, 1: 2}
 
 
 def never_closes():
