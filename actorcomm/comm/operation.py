@@ -81,7 +81,7 @@ class Operation(Generic[T]):
 
     def __del__(self) -> None:
         try:
-            if self._seen or (not self.contributors and self._platform.is_killed):
+            if self._seen or (hasattr(self, "_platform") and self._platform.is_killed):
                 return
         except AttributeError:  # Ctrl-C can cut __init__ short.
             return
