@@ -7,6 +7,8 @@ messages from before it, so that a step which is taken again never gets those of
 import asyncio
 import copy
 import itertools
+import logging
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -18,7 +20,7 @@ import msgspec
 from actorcomm.arrays import sides, values
 from actorcomm.arrays.devices import this_rank
 from actorcomm.arrays.dtypes import Array
-from actorcomm.cluster.heartbeat import Wait
+from actorcomm.cluster.heartbeat import FIRST_NOTICE_S, NOTICE_GROWTH, Wait
 from actorcomm.comm.freight import ChannelOf, Freight, copy_for_oneself
 from actorcomm.comm.inbox import Inbox, Message
 from actorcomm.comm.operation import Operation, Receipt
@@ -32,6 +34,8 @@ from actorcomm.transports.courier import Courier, Letter, Mailroom, Route
 
 # The word that a message has arrived takes another way than the news that its receiver has left.
 CONFIRMATION_GRACE_S = 1.0
+
+log = logging.getLogger("actorcomm")
 
 
 class _Request(msgspec.Struct, eq=False):
@@ -73,7 +77,7 @@ class Post:
         self._present: dict[int, tuple[Member, int]] = {}  # each rank's process and node
         self._gone: set[Member] = set()
         self._known = (0, 0)  # the view, and the view of the last sync
-        self._is_held_up = False
+        self._is_held_up, self._noticed_at = False, -math.inf
         self._moved: dict[int, int] = {}  # by peer, when last observed
         self._closed: ActorcommError | None = None
         self._freight = Freight(standing, freight_channel, partial(wiring.wake_communicator, self))
@@ -306,7 +310,7 @@ class Post:
         if sources and not any(rank in self._present for rank in sources):
             return self._without(sources, request)
         if request.peer in (None, me) and request.timer is None:  # There is nobody to blame.
-            request.timer = self._loop.call_later(self._op_timeout, self._expire, request)
+            self._time_recv(request, 0.0)
         self._receipts.setdefault(address, []).append(request)
         return "run"
 
@@ -352,9 +356,19 @@ class Post:
         request.patient, self._is_held_up = False, True
         self.advance()
 
-    def _expire(self, request: _Request) -> None:
-        why = f"{request.operation._name} got no message in {self._op_timeout:g} s (op_timeout)"
-        self._end(request, error=CallTimeout(why))
+    def _time_recv(self, request: _Request, waited_s: float) -> None:
+        """For one that the node does not hear of, since it waits for no peer in particular."""
+        name, now = request.operation._name, self.meter.now()
+        if waited_s >= self._op_timeout:
+            why = f"{name} got no message in {self._op_timeout:g} s (op_timeout)"
+            self._end(request, error=CallTimeout(why))
+            return
+        if waited_s and now >= self._noticed_at + FIRST_NOTICE_S:  # Thousands may be pending.
+            self._noticed_at = now
+            whom = "any rank" if request.peer is None else "this rank itself"
+            log.warning("%s has waited %g s for %s", name, waited_s, whom)
+        next_s = min(NOTICE_GROWTH * waited_s or FIRST_NOTICE_S, self._op_timeout)
+        request.timer = self._loop.call_later(next_s - waited_s, self._time_recv, request, next_s)
 
     def _withdraw(self, request: _Request) -> None:
         error = InvalidArgument(f"{request.operation._name} was withdrawn; call recv() again")

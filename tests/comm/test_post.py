@@ -285,3 +285,16 @@ def test_a_failure_drops_old_messages_and_an_admission_keeps_them(jobs, on_failu
 def test_a_recv_from_oneself_ends_at_op_timeout():
     with ac.connect(op_timeout=0.1) as comm, pytest.raises(ac.CallTimeout, match="got no message"):
         comm.recv(comm.rank).wait()
+
+
+def test_a_recv_from_any_rank_says_that_it_waits(caplog):
+    from actorcomm.testing import simulate
+
+    def job(comm):
+        for receipt in [comm.recv(tag=tag) for tag in range(3)]:
+            with pytest.raises(ac.CallTimeout, match="got no message in 60 s"):
+                receipt.wait()
+
+    assert simulate(job, 1, op_timeout=60).seconds == pytest.approx(60, abs=0.1)
+    said = [line.partition(") ")[2] for line in caplog.messages]
+    assert said == ["has waited 5 s for any rank", "has waited 20 s for any rank"]
