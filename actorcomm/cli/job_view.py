@@ -9,8 +9,7 @@ import msgspec
 
 from actorcomm.cli.reaching import ask
 from actorcomm.cluster.addresses import parse_address
-from actorcomm.config.wording import printable
-from actorcomm.errors import ActorcommError, count_of, name_ranks
+from actorcomm.errors import ActorcommError, count_of, name_ranks, printable
 from actorcomm.telemetry.diagnosis import awaited_by, shares_of
 from actorcomm.telemetry.figures import RankStats
 from actorcomm.telemetry.stats import Stats

@@ -14,8 +14,7 @@ import typer
 from actorcomm.actors import run
 from actorcomm.cli.job_view import gather_job, render_job
 from actorcomm.cli.reaching import ask, find_nodes
-from actorcomm.config.wording import printable
-from actorcomm.errors import ActorcommError
+from actorcomm.errors import ActorcommError, printable
 from actorcomm.node.admin import MAX_RANK_TREES
 from actorcomm.protocol.failures import describe_exit
 from actorcomm.protocol.joining import Address

@@ -86,7 +86,8 @@ def connect(
 
 
 class Connection:
-    """Leaving waits for this rank's pending operations, unless an exception is the reason."""
+    """For `with` or `async with`, which gives the `Communicator`. Leaving waits for this rank's
+    pending operations, unless an exception is the reason."""
 
     def __init__(self, settings: Settings, device: str | None, restore: Path | None) -> None:
         self._settings, self._device, self._restore = settings, device, restore
