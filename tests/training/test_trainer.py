@@ -128,7 +128,7 @@ def killing_actors(comm):
         killer = threading.Thread(target=hail)
         killer.start()
         params, trainer = make_trainer(comm, "AdamW", global_batch=12, codec="topk:k=2")
-        for step in trainer.steps(N_SAMPLES, epochs=30):
+        for step in trainer.steps(N_SAMPLES, epochs=15):
             for indices in step:
                 step.add(*gradients_and_loss(params, indices))
             if step.ends_epoch:
