@@ -283,6 +283,8 @@ class Replica:
 
     def _stand(self, beats: bool) -> None:
         election, staying, is_troubled = self._election, self.coordinator.nodes, self._is_troubled()
+        if not is_troubled:  # A node may refuse a call before every tick, and be heard in between.
+            election.trouble_s = 0.0
         has_leavers = self.leads and any(node not in staying for node in self.epoch.nodes)
         has_cause = is_troubled or self._applicants or has_leavers or election.is_called_for
         if not staying or not has_cause:

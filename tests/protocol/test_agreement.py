@@ -8,10 +8,12 @@ from actorcomm.protocol.coordinator import Coordinator
 from actorcomm.protocol.election import Election
 from actorcomm.protocol.epochs import (
     Ack,
+    Append,
     Application,
     Ballot,
     Envelope,
     Epoch,
+    Handover,
     Prepare,
     Promise,
     Seat,
@@ -19,7 +21,7 @@ from actorcomm.protocol.epochs import (
 from actorcomm.protocol.events import Interrupted, Joining
 from actorcomm.protocol.joining import Address, NodeTerms
 from actorcomm.protocol.paxos import Candidacy
-from actorcomm.protocol.replica import Replica
+from actorcomm.protocol.replica import Post, Replica
 from actorcomm.protocol.watch import Watch
 
 
@@ -140,3 +142,20 @@ def test_the_last_node_to_leave_may_leave_an_empty_epoch():
     first.refused("second")
     assert first.take_effects()[-1].code == 143
     assert (first.epoch.seats, first.leads) == ((), False)
+
+
+def test_a_leader_that_is_heard_between_refusals_costs_no_quorum():
+    """A firewall refuses calls to it, and lets its own through."""
+    terms, address = NodeTerms(node_timeout=1.0), Address("host", 1)
+    leader = Replica.found("0", address, Joining(1, address, terms), Coordinator(terms, 2, 0))
+    leader.take_effects()
+    leader.admit(Application("job", "1", address, Joining(1, address, terms), True))
+    words = [each.envelope.word for each in leader.take_effects() if isinstance(each, Post)]
+    follower = Replica.join("1", next(each for each in words if isinstance(each, Handover)))
+    for _ in range(50):
+        follower.refused("0")
+        follower.tick(0.1)
+        follower.take_effects()
+        assert follower.fate == "member"
+        follower.hear(Envelope(1, leader.seat, "1", Append(2, (), 2, True)))
+        follower.take_effects()
