@@ -175,7 +175,7 @@ def test_a_change_of_leader_leaves_each_step_once(when, tmp_path, losses):
     assert_whole(run := Run(tmp_path).read(), losses)
     twice = {step for (step, _), count in Counter(seen).items() if count > 1}
     assert twice == ({3} if when in ("written", "between") else set())
-    assert run["failures"][-1][1] == (when not in ("drain", "last"))
+    assert run["failures"][-1][1] == (when != "drain")
 
 
 @pytest.mark.parametrize("seed", range(4))
