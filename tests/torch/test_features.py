@@ -52,7 +52,7 @@ def test_what_does_not_go_together_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("saved", "opened"), [("zero-3", ()), ("mesh", ("pipeline", "tensor"))])
 def test_a_sharded_checkpoint_of_version_1_opens(saved, opened, tmp_path):
-    """Never write them again. `check` did, at its break, on 3 ranks and on 4. ZeRO's opens whole."""
+    """Never write them again. `check` did at its break, on 3 ranks and on 4. ZeRO's opens whole."""
     shutil.copytree(VERSION_1 / saved, tmp_path / "run")
     check((*opened, "resume", "scheduler", "precision"), tmp_path, is_saved=True)
 
