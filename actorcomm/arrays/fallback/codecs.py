@@ -60,9 +60,9 @@ def quantize(
     for part, blocks, packed_part in _runs_of_blocks(x.size, block, bits):
         rows = x[part].reshape(blocks.stop - blocks.start, -1)
         all_scales[blocks] = _scales_of(rows, bits, seed >= 0)
-        loose = _codes_of(rows, all_scales[blocks, None], bits, seed, part.start).reshape(-1, 1)
+        loose = _codes_of(rows, all_scales[blocks, None], bits, seed, part.start)
         if bits < 8:
-            single = np.unpackbits(loose, axis=1, count=bits, bitorder="little")
+            single = np.unpackbits(loose.reshape(-1, 1), axis=1, count=bits, bitorder="little")
             loose = np.packbits(single, bitorder="little")
         packed[packed_part] = loose.reshape(-1)
 
@@ -191,10 +191,12 @@ def _highest(bits: int) -> int:
 
 def _scales_of(rows: Array, bits: int, is_stochastic: bool) -> Array:
     if bits == 1 and not is_stochastic:
-        return _row_sums(np.abs(rows, dtype=np.float64)) / rows.shape[1]
+        means: Array = _row_sums(np.abs(rows, dtype=np.float64)) / rows.shape[1]
+        return means
     top, smallest = np.abs(rows).max(axis=1), np.finfo(rows.dtype).smallest_normal
-    scales = top / max(1, _highest(bits))
-    return np.where((top > 0) & (scales < smallest), smallest, scales)  # with a finite inverse
+    scales: Array = top / max(1, _highest(bits))
+    scales[(top > 0) & (scales < smallest)] = smallest  # Its inverse must be finite.
+    return scales
 
 
 def _codes_of(rows: Array, scales: Array, bits: int, seed: int, first: int) -> Array:

@@ -94,7 +94,7 @@ class Interpreter(ABC):
 
     def _reduce(self, kernel: int, target: Array, count: int) -> None:
         inputs = (self._instruction(self._position + 1 + i) for i in range(count))
-        reduce(kernel, target, [self._locate(*each[3:5], target.size) for each in inputs])
+        reduce(kernel, target, [self._locate(each[3], each[4], target.size) for each in inputs])
 
     def _match(self, region: int, stride: int, nbytes: int) -> bool:
         span = self._locate(region, 0, (self._size - 1) * stride + nbytes).tobytes()
