@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 from typing import Any
 
 from actorcomm.actors.cell import Cell
@@ -63,10 +64,11 @@ class Reply:
     If the actor ends first, the caller gets `ActorDied`.
     """
 
-    __slots__ = ("_answer", "_cell")
+    __slots__ = ("_answer", "_cell", "_turn")
 
     def __init__(self, cell: Cell, answer: Answer | None) -> None:
         self._cell, self._answer = cell, answer
+        self._turn = threading.Lock()  # The first answer takes it for good.
         if answer is not None:
             cell.own(self, answer)
             if isinstance(answer, asyncio.Future):  # The caller may time out.
@@ -74,11 +76,16 @@ class Reply:
 
     def send(self, result: Any) -> None:
         """Have the call return `result`."""
-        on_loop(self._cell.loop, self._settle, result, None)
+        self._give(result, None)
 
     def refuse(self, reason: object) -> None:
         """Have the call raise `Refuse(reason)`."""
-        on_loop(self._cell.loop, self._settle, None, Refuse(reason))
+        self._give(None, Refuse(reason))
+
+    def _give(self, result: Any, refusal: Refuse | None) -> None:
+        # Or an answer on the loop could overtake an earlier one from another thread.
+        if self._turn.acquire(blocking=False):
+            on_loop(self._cell.loop, self._settle, result, refusal)
 
     def _outlive(self, reason: Reason) -> None:
         if self._answer is not None:

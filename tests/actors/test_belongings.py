@@ -1,6 +1,7 @@
 """Timers, deferred replies, checkpoints and status."""
 
 import asyncio
+import threading
 import weakref
 
 import pytest
@@ -75,7 +76,8 @@ async def test_the_first_answer_to_a_deferred_call_counts_from_any_thread(journa
         calls = [await begun(top["a"].call(defer)) for _ in range(2)]
         await after(journal, top["a"], defer)
         for reply, first in zip(a.kept, ["send", "refuse", "send"], strict=True):
-            await asyncio.to_thread(getattr(reply, first), "first")
+            (thread := threading.Thread(target=getattr(reply, first), args=["first"])).start()
+            thread.join()  # The loop has had no turn in which to take that answer.
             reply.send("second")
         assert (await calls[0], await refusal(calls[1])) == ("first", "first")
 

@@ -206,8 +206,10 @@ def test_fields_that_differ_are_named(monkeypatch):
 
 
 def test_only_a_dataclass_with_a_free_name_is_registered():
+    stranger = dataclasses.make_dataclass("Point", ["x"])
+    stranger.__module__ = "elsewhere"
     with pytest.raises(ac.InvalidArgument, match=r"already the message 'Point'.*name=\.\.\."):
-        ac.message(dataclasses.make_dataclass("Point", ["x"]))
+        ac.message(stranger)
     with pytest.raises(ac.InvalidArgument, match="is no dataclass"):
         ac.message(dict)
     with pytest.raises(ac.InvalidArgument, match="is a Heir, which cannot be sent"):
