@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import tomllib
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -14,10 +15,11 @@ TOOLS = ("abi3audit", "auditwheel", "build", "cibuildwheel")
 NOT_IN_SDIST = {".ci/run", ".gitignore"}
 
 
-def run(*command, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd=None, **variables):
     words = list(map(str, command))
-    done = subprocess.run(words, env=environment | variables, capture_output=True, text=True)
+    done = subprocess.run(
+        words, env=os.environ | variables, cwd=cwd, capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
@@ -25,7 +27,6 @@ def run(*command, **variables):
 
 def install(name, *requirements, **variables):
     """A new environment's Python."""
-    print(f"installing: {name}", flush=True)
     run(sys.executable, "-m", "venv", "--without-pip", name)
     python = Path(name, "bin/python").absolute()
     pip = [sys.executable, "-m", "pip", "--python", python]
@@ -44,44 +45,51 @@ def audit(tools, sdist, wheel):
     assert not missing, f"the wheel lacks {missing}"
     run(tools, "-m", "abi3audit", "--strict", wheel)
     print(" ".join(run(tools, "-m", "auditwheel", "show", wheel).split("\n\n")[0].split()))
-    os.chdir("clone")
-    print(
-        "cibuildwheel builds:",
-        *run(tools, "-m", "cibuildwheel", "--print-build-identifiers").split(),
-    )
-    os.chdir("..")
+    targets = run(tools, "-m", "cibuildwheel", "--print-build-identifiers", cwd="clone")
+    print("cibuildwheel would build", *targets.split())
 
 
 def check_that_a_compile_error_shows(tools):
-    Path("clone/actorcomm/arrays/native/a.c").write_text("#error planted\n")
+    run("git", "clone", "--quiet", "clone", "spoilt")
+    Path("spoilt/actorcomm/arrays/native/a.c").write_text("#error planted\n")
     try:
-        output = run(tools, "-m", "build", "--wheel", "--outdir", "broken", "clone")
+        output = run(tools, "-m", "build", "--wheel", "--outdir", "broken", "spoilt")
     except RuntimeError as error:
         output = str(error)
     assert "#error planted" in output, output
     assert not list(Path("broken").glob("*.whl"))
 
 
-def main():
+def check_way(name, kernels, *requirements, **variables):
+    smoke = Path("clone/tests/install/smoke.py").absolute()
+    run(install(name, *requirements, **variables), smoke, kernels)
+    print(f"{name}: works", flush=True)
+
+
+def main(threads):
     run("git", "clone", "--quiet", ROOT, "clone")
-    tools, clone = install("tools", *TOOLS), Path("clone").absolute()
+    clone = Path("clone").absolute()
+    url, nothing = f"git+file://{clone}", "/no/such/compiler"
+    checks = [
+        threads.submit(check_way, "git", "C", url),
+        threads.submit(check_way, "no-compiler", "numpy", url, CC=nothing),
+    ]
+    tools = install("tools", *TOOLS)
+    checks.append(threads.submit(check_that_a_compile_error_shows, tools))
     run(tools, "-m", "build", "--outdir", "dist", clone)  # It builds the wheel from the sdist.
     [sdist], [wheel] = Path("dist").glob("*.tar.gz"), Path("dist").glob("*-cp311-abi3-*.whl")
-    audit(tools, sdist, wheel)
-    required = tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"]
-    ways = {
-        "wheel": ("C", [wheel], {}),
-        "git": ("C", [f"git+file://{clone}"], {}),
-        "no-compiler": ("numpy", [clone], {"CC": "/no/such/compiler"}),
-    }
+    checks.append(threads.submit(check_way, "wheel", "C", wheel))
     if sys.version_info < (3, 12):  # The oldest releases have no builds for a later Python.
-        ways["oldest"] = ("C", [wheel, *(each.replace(">=", "==") for each in required)], {})
-    for name, (kernels, requirements, variables) in ways.items():
-        run(install(name, *requirements, **variables), clone / "tests/install/smoke.py", kernels)
-    check_that_a_compile_error_shows(tools)
-    print("every installation works")
+        required = tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"]
+        oldest = [each.replace(">=", "==") for each in required]
+        checks.append(threads.submit(check_way, "oldest", "C", wheel, *oldest))
+    audit(tools, sdist, wheel)
+    if errors := [error for check in checks if (error := check.exception())]:
+        raise ExceptionGroup("some installations failed", errors)
 
 
-with tempfile.TemporaryDirectory(prefix="actorcomm-") as folder:
+for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(name, None)
+with tempfile.TemporaryDirectory(prefix="actorcomm-") as folder, ThreadPoolExecutor(4) as threads:
     os.chdir(folder)
-    main()
+    main(threads)
