@@ -91,8 +91,8 @@ class Options:
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in given if name not in known]:
             raise InvalidArgument(
-                f"a trainer has no option {unknown[0]!r}. A step's samples over all ranks are "
-                f"global_batch; besides those in its signature, it has {', '.join(known[1:])}"
+                f"a trainer has no option {unknown[0]!r}; it has global_batch (a step's samples "
+                f"over all ranks), {', '.join(known[1:])}, and those in its signature"
             )
         if "checkpoint_dir" not in given and any(name.startswith("checkpoint_") for name in given):
             raise InvalidArgument("the checkpoint_ options need a checkpoint_dir to save to")
