@@ -272,6 +272,7 @@ def _run_rank(path, name, arguments, options):
     gc.enable()
     function = getattr(module, name)
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", ".* is multi-threaded, use of fork")  # Tests mean to.
 
     async def run_async():
         async with connect(**options) as comm:

@@ -35,6 +35,7 @@ def bench(monkeypatch):
 
 
 def test_every_collective_beside_both_peers(bench):
+    pytest.importorskip("torch")
     figures = json.loads(bench("collectives -n3 --sizes 8,96K --rounds 1 --json"))
     rows = figures["rows"]
     assert [row["library"] for row in rows] == ["actorcomm", "MPICH", "Gloo"] * 23
@@ -66,6 +67,7 @@ def test_the_table_says_when_mpi_has_another_medium(bench, tmp_path):
 
 
 def test_mpi_is_no_peer_over_tcp_unless_asked():
+    pytest.importorskip("torch")
     assert choose_peers(None, Placement.on_loopback(2, 1, "tcp")) == ["gloo"]
     assert choose_peers(None, Placement.on_loopback(2, 2, "auto")) == ["gloo"]
 

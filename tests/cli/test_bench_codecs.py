@@ -13,6 +13,7 @@ from tests.jobs import ROOT
 
 
 def test_each_case_has_a_rival_and_each_codec_its_figures(jobs, tmp_path):
+    pytest.importorskip("torch")
     plot = tmp_path / "plot.svg"
     job = jobs.command(
         "bench", "codecs", "--size", "256KiB", "--rounds", 1, "--json", "--plot", plot

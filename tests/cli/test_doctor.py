@@ -18,6 +18,7 @@ from actorcomm.cli.commands import app
 from actorcomm.cli.doctor import gpu, host, isolation, link
 from actorcomm.cli.doctor.driver import check_driver
 from actorcomm.cluster.secret import secret_path
+from tests.absent import ABSENT
 from tests.cli import faulty
 from tests.jobs import await_mark, mark
 
@@ -50,7 +51,8 @@ def test_this_machine_is_well(jobs):
     findings = json.loads(job.output)
     facts = {name: value for each in findings for name, value in each["facts"].items()}
     well = {each["topic"] for each in findings if each["level"] == "ok"}
-    assert well >= {"C kernels", "shared memory", "CuPy", "NCCL", "Gloo", "MPI"}
+    assert well >= {"C kernels", "shared memory", "CuPy", "NCCL", "MPI"}
+    assert ("Gloo" in well) == ("torch" not in ABSENT)
     assert all(each["remedy"] for each in findings if each["level"] != "ok")
     assert facts["nccl"] == importlib.metadata.version("nvidia-nccl-cu12")
     flags = Path("/proc/cpuinfo").read_text().split()

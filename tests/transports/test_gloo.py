@@ -71,6 +71,7 @@ def test_between_hosts_of_which_one_is_lost_in_silence(jobs, network):
 
     Its last call is stuck in Gloo for good, which must hold up neither the job nor the exit.
     """
+    pytest.importorskip("torch")
     first, second = network(2)
     job = jobs.prepare(reduce_until_alone, transport="gloo", on_failure="shrink")
     flags = ["--node-timeout", 2]
@@ -105,5 +106,6 @@ def test_a_torch_that_has_changed_its_private_names(monkeypatch):
 
 
 def test_an_interface_that_is_not_there():
+    pytest.importorskip("torch")
     said = libraries.run_alone("gloo", GLOO_SOCKET_IFNAME="lo,absent0")
     assert said.startswith("Unavailable GLOO_SOCKET_IFNAME names 'absent0'")
