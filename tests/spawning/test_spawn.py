@@ -178,6 +178,7 @@ def test_all_start_again_and_only_the_last_start_counts(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "7")
 
     def outlast_rank_0(attempt):
+        mark(tmp_path / f"deaf in {attempt}")
         pid = int(await_mark(tmp_path / attempt))
         until(lambda: not psutil.pid_exists(pid))
 
@@ -186,6 +187,7 @@ def test_all_start_again_and_only_the_last_start_counts(tmp_path, monkeypatch):
         assert os.environ["WORLD_SIZE"] == "2"
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if is_first:
+            await_mark(tmp_path / f"deaf in {attempt}")  # Or SIGTERM might end rank 1 too soon.
             mark(tmp_path / attempt, os.getpid())
             if attempt == "0":
                 return "outdated"
