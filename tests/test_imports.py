@@ -38,3 +38,10 @@ def test_the_benchmark_has_every_figure(capsys):
     assert 0 < first < last
     startup.show(figures, 1)
     assert f"first result {first:.3f} s" in capsys.readouterr().out
+
+
+def test_a_look_at_a_node_loads_no_benchmark_and_no_array_library(jobs):
+    job = jobs.command("status", "--help", environment={"PYTHONVERBOSE": "1"})
+    assert job.exit_code() == 0
+    assert "Usage: actorcomm status" in job.output
+    assert not re.findall(r"^import '(numpy|actorcomm.cli.bench)'", job.output, re.MULTILINE)
