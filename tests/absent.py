@@ -16,7 +16,8 @@ ABSENT = [name for name in LEFT_OUT if importlib.util.find_spec(name) is None]
 def _skip_if_needed(report, path):
     """A rank's error is in its job's output, which a failed test shows."""
     for name in ABSENT if report.failed else ():
-        if re.search(rf"No module named '{name}'|install '\.\[{name}\]'", report.longreprtext):
+        said = report.longreprtext + report.capstderr
+        if re.search(rf"No module named '{name}'|install '\.\[{name}\]'", said):
             report.outcome, report.longrepr = "skipped", (str(path), 0, f"{name} is not installed")
             break
     return report

@@ -11,7 +11,7 @@ import os
 import signal
 from pathlib import Path
 
-DUMP_SIGNAL = signal.SIGRTMAX - 2
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", 64) - 2  # macOS has none, and must get to its refusal.
 PATIENCE_S = 1.0
 PAUSE_S = 0.05
 PIPE_BYTES = 64 << 10

@@ -20,7 +20,7 @@ pickle.dump(runpy.run_path(path)[name](*arguments), sys.stdout.buffer)
 @contextlib.contextmanager
 def started(function, *arguments, folder, count=2, **variables):
     with subprocess.Popen(
-        [sys.executable, "-Werror", "-c", _CALL],
+        [sys.executable, "-Werror", "-Wignore:`NBitBase` is deprecated", "-c", _CALL],
         cwd=folder,
         env=os.environ | gpus(count, folder) | {"OPENBLAS_NUM_THREADS": "1"} | variables,
         stdin=subprocess.PIPE,

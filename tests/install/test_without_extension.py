@@ -1,6 +1,7 @@
 """Jobs of an installation that lacks the C extension, and of a system that is not supported."""
 
 import os
+import subprocess
 import sys
 import warnings
 
@@ -85,13 +86,35 @@ def test_training_through_a_kill_gives_the_bits_of_the_c_kernels(jobs, lacking):
     assert set(job.results().values()) == {expected}
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "advice"),
-    [("platform", "darwin", "only on Linux"), ("_is_gil_enabled", lambda: False, "PYTHON_GIL=1")],
-)
-def test_an_unsupported_system_is_refused(monkeypatch, name, value, advice):
-    connect, spawn = ac.connect, ac.spawn
-    monkeypatch.setattr(sys, name, value, raising=False)
-    for start in (connect, lambda: spawn(train, 2)):
-        with pytest.raises(ac.Unavailable, match=advice):
-            start()
+LIKE_MACOS = """
+import mmap, os, signal, socket, sys
+import numpy, psutil, uvloop, zmq
+
+sys.platform = "darwin"
+for module, names in {
+    mmap: "MAP_POPULATE",
+    os: "eventfd memfd_create pidfd_open pipe2 posix_fallocate sched_getaffinity",
+    signal: "SIGRTMAX SIGRTMIN pidfd_send_signal",
+    socket: "MSG_CMSG_CLOEXEC MSG_NOSIGNAL SO_PEERCRED",
+}.items():
+    for name in names.split():
+        vars(module).pop(name, None)
+import actorcomm as ac
+
+for start in (ac.connect, lambda: ac.spawn(print, 2)):
+    try:
+        start()
+    except ac.Unavailable as error:
+        print(error)
+"""
+
+
+def test_a_system_without_linuxs_calls_is_refused_clearly(lacking):
+    output = subprocess.check_output([sys.executable, "-c", LIKE_MACOS], env=os.environ | lacking)
+    assert output.count(b"jobs run only on Linux, and this is darwin") == 2
+
+
+def test_a_python_without_the_gil_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    with pytest.raises(ac.Unavailable, match="PYTHON_GIL=1"):
+        ac.connect()
