@@ -1,5 +1,6 @@
 """Small all-reduces that are issued together go as one exchange, and nobody can tell."""
 
+import math
 import threading
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import actorcomm as ac
 from actorcomm.comm.exchanges import fixed, nothing_but
 from actorcomm.comm.procedure import Pending
+from actorcomm.schedules import planner
 
 
 def exchanges(comm):
@@ -31,6 +33,7 @@ def queue_on_all(comm, calls):
 
 
 def issued_together(comm):
+    planner.FIRST_SURVEY_AFTER_S = math.inf  # On a busy machine, a survey would add its exchanges.
     me = comm.rank
     inputs = [np.arange(n % 7 + 1.0) * (me + 1) + n for n in range(300)]
     calls = [
