@@ -53,5 +53,6 @@ if reason := why_not_buildable():
     print(f"actorcomm goes without its C extension, since {reason}", file=sys.stderr)
     setup()  # The wheel is then py3-none-any, which cibuildwheel and auditwheel refuse.
 else:
-    wheel = {"py_limited_api": "cp311"} if HAS_STABLE_ABI else {}
+    # From 3.15 on, the file gets a name that an older Python would not find.
+    wheel = {"py_limited_api": f"cp3{sys.version_info.minor}"} if HAS_STABLE_ABI else {}
     setup(ext_modules=[EXTENSION], options={"bdist_wheel": wheel})

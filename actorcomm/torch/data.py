@@ -9,7 +9,7 @@ from torch.utils import data
 from torch.utils._pytree import tree_map
 
 from actorcomm.errors import InvalidArgument, require_count
-from actorcomm.torch.prefetch import Order, Prefetcher, unchanged
+from actorcomm.torch.prefetch import Order, Prefetcher, start_method, unchanged
 from actorcomm.torch.randomness import Dice
 from actorcomm.training.sources import Cursor, Indices, MicroBatch, Sampling, Source, Span
 
@@ -155,6 +155,12 @@ class _Stream(Source):
         if workers and not isinstance(dataset, data.IterableDataset):
             raise InvalidArgument("num_workers needs an indexed data set, or an IterableDataset")
         if workers:
-            dataset = data.DataLoader(dataset, None, num_workers=workers, collate_fn=unchanged)
+            dataset = data.DataLoader(
+                dataset,
+                None,
+                num_workers=workers,
+                collate_fn=unchanged,
+                multiprocessing_context=start_method(),
+            )
         with self._dice.rolling(is_last=False):
             self._samples = iter(dataset)

@@ -1,5 +1,7 @@
 """Has a DataLoader's workers load the micro-batches that this rank will get if nothing changes."""
 
+import multiprocessing
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -44,6 +46,7 @@ class Prefetcher:
             collate_fn=unchanged,
             num_workers=workers,
             prefetch_factor=AHEAD,
+            multiprocessing_context=start_method(),
             persistent_workers=True,
             pin_memory=pins,
             generator=torch.Generator(),  # It would draw from the user's.
@@ -65,6 +68,12 @@ class Prefetcher:
         """The workers end with the last reference to them."""
         self._plan.orders, self._plan.given = iter(()), deque()
         self._loader, self._batches = None, iter(())
+
+
+def start_method() -> str | None:
+    """Python 3.14's default, a fork server, would run an unguarded script again in each worker."""
+    is_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.version_info >= (3, 14) and not is_spawn else None
 
 
 def unchanged(value: Any) -> Any:

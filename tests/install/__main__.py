@@ -77,7 +77,7 @@ def main(threads):
     tools = install("tools", *TOOLS)
     checks.append(threads.submit(check_that_a_compile_error_shows, tools))
     run(tools, "-m", "build", "--outdir", "dist", clone)  # It builds the wheel from the sdist.
-    [sdist], [wheel] = Path("dist").glob("*.tar.gz"), Path("dist").glob("*-cp311-abi3-*.whl")
+    [sdist], [wheel] = Path("dist").glob("*.tar.gz"), Path("dist").glob("*-abi3-*.whl")
     checks.append(threads.submit(check_way, "wheel", "C", wheel))
     if sys.version_info < (3, 12):  # The oldest releases have no builds for a later Python.
         required = tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"]
