@@ -60,6 +60,7 @@ def test_bytes_on_the_wire_match_the_formulas(jobs, network):
 def test_three_hosts_train_the_digits_example(jobs, network):
     hosts, job = network(3), jobs._new_job([ROOT / "examples/digits.py", "--epochs", 6])
     first = f"[{hosts[0].address6}]:29500"
+    job.script = ["--devices", "cpu,cpu", *job.script]  # Or each rank would load CuPy to find none.
     for host in hosts[1:]:
         job.add_node(2, "--join", first, host=host)
     job.add_node(2, "--listen", first, "--min-ranks", 6, host=hosts[0])
