@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import actorcomm as ac
+from actorcomm.arrays.dtypes import by_name
 from tests.jobs import die
 
 K, STEPS, FATAL_STEP = 5, 8, 3
@@ -52,6 +53,7 @@ def test_residuals_change_only_when_an_operation_commits(jobs, victim, on_failur
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_any_float_and_any_shape(dtype):
+    dtype = by_name(dtype)
     with ac.connect() as comm:
         for shape in [(), (0,), (3, 0, 5), (1,)]:
             result = comm.all_reduce(np.full(shape, 3, dtype), codec="topk", key=str(shape)).wait()
