@@ -40,7 +40,8 @@ def describe():
             if isinstance(value, int) and module in (nccl, runtime):
                 constants[name] = value
     names |= {f"cupy.ndarray.{name}" for name in dir(cupy.ndarray) if name.endswith("__")}
-    names.discard("cupy.ndarray.__weakref__")
+    of_any_python_class = ("__firstlineno__", "__static_attributes__", "__weakref__")
+    names -= {f"cupy.ndarray.{name}" for name in of_any_python_class}
     methods = [name for name in public(nccl.NcclCommunicator) if name != "comm"]
     signatures = {name: parameters(getattr(nccl.NcclCommunicator, name)) for name in methods}
     errors = {status: str(nccl.NcclError(status)).partition(" (")[0] for status in range(1, 7)}
