@@ -172,5 +172,5 @@ def applies_every_rule(comm):
 
 
 def test_every_rule_runs_on_the_gpu_and_its_kernel_gives_the_hosts_bits(jobs, gpus):
-    offered = {name for name in ac.optim.__all__ if Rule in getattr(ac.optim, name).__mro__}
+    offered = {name for name in ac.optim.__all__ if Rule in getattr(ac.optim, name).__mro__[1:]}
     assert on_one_gpu(jobs, gpus, applies_every_rule) == offered
