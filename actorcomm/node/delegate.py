@@ -11,6 +11,7 @@ from actorcomm.cluster.search import calling, inquire
 from actorcomm.cluster.secret import Keys
 from actorcomm.cluster.trunks import Trunks
 from actorcomm.errors import Disconnected, InvalidArgument
+from actorcomm.node.fuse import Spawn, fused
 from actorcomm.node.options import NodeOptions
 from actorcomm.protocol.actions import Say
 from actorcomm.protocol.arbitration import Offer
@@ -44,6 +45,7 @@ class Delegate:
         peers: list[Address],
         obey: Callable[[Order | CutOff], None],
         arbiter: Arbiter | None,
+        spawn: Spawn,
     ) -> None:
         self._options, self._gate, self._invitation = options, gate, invitation
         self._founders_host, self._peers, self._obey = founders_host, peers, obey
@@ -54,7 +56,8 @@ class Delegate:
         self._stirred, self._refusal = asyncio.Event(), ""
         self._trunks: Trunks | None = None
         if gate is not None:
-            self._trunks = Trunks(keys, gate, options.line_timeout, self._hear, self._refused)
+            hear, refused = fused(self._hear, spawn), fused(self._refused, spawn)
+            self._trunks = Trunks(keys, gate, options.line_timeout, hear, refused)
         self._arbiter = arbiter
 
     @property

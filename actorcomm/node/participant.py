@@ -271,7 +271,15 @@ class Participant(Actor[Event | Order | CutOff | Again]):
         )
         arbiter = Arbiter(self._register, terms.job, console.warn) if self._register else None
         delegate = Delegate(
-            options, keys, gate, invitation, founders_host, self._peers, self._post, arbiter
+            options,
+            keys,
+            gate,
+            invitation,
+            founders_host,
+            self._peers,
+            self._post,
+            arbiter,
+            self.spawn,
         )
         self._stack.push_async_callback(ranks.until_dead_are_gone)
         self._stack.push_async_callback(self._traces.tracer.part)

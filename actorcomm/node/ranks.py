@@ -1,23 +1,19 @@
-"""A node's own ranks: their processes, their control links, and the memory that they share."""
+"""A node's own ranks: their processes, from start to end, and the services that they use."""
 
 import asyncio
-import itertools
 import secrets
 import signal
 import socket
-from collections.abc import Callable, Coroutine
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
-from actorcomm.cluster import liveness
 from actorcomm.cluster.environment import Ticket
 from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.switchboard import Switchboard
 from actorcomm.node.console import Console
+from actorcomm.node.control_links import ControlLinks
+from actorcomm.node.fuse import Spawn
 from actorcomm.node.options import NodeOptions
 from actorcomm.node.patchbay import Patchbay
 from actorcomm.node.process import Process, Starter
-from actorcomm.node.roster import Roster
 from actorcomm.node.tally import Tally
 from actorcomm.node.torchrun import torchrun_variables
 from actorcomm.node.trace_desk import TraceDesk
@@ -51,7 +47,7 @@ class Ranks:
         traces: TraceDesk,
         tally: Tally,
         report: Callable[[events.Event], None],
-        spawn: Callable[[Coroutine[Any, Any, object]], asyncio.Task[object]],
+        spawn: Spawn,
     ) -> None:
         self._options, self._job, self._keys, self._console = options, job, keys, console
         self._traces, self._tally = traces, tally
@@ -60,23 +56,18 @@ class Ranks:
         self._id = secrets.token_hex(12)
         self._broker = Broker(self._id, keys.broker_token)
         self._patchbay = Patchbay(keys, job, self._broker, payload_listener, options.terms.tls)
-        self._switchboard = Switchboard(keys, options.ranks, self._take_call)
         self._processes: dict[Member, Process] = {}
         self._held_back: dict[Member, Callable[[], None]] = {}  # replacements, and their starts
         self._dead: list[Process] = []  # but perhaps not gone
         self._lineup: orders.Lineup | None = None
         self._addresses: dict[int, Address] = {}
-        self._call_numbers = itertools.count()
-        self._unanswered: dict[int, tuple[bytes, messages.Hello]] = {}
-        self._callers: dict[Member, bytes] = {}
-        self._members: dict[bytes, Member] = {}
-        self._watches: dict[Member, liveness.Watch] = {}
         self._stopped_by: int | None = None
-        self._cut_off: messages.CutOff | None = None
-        self._doomed: set[Member] = set()  # They were running when the node was cut off.
         self._dismissed: set[Member] = set()  # How they end is no failure of theirs.
         self._changed = asyncio.Event()
-        self.roster = Roster(self._send, report)
+        self._links = ControlLinks(
+            self._id, keys, options.ranks, self._processes, traces, report, spawn
+        )
+        self.roster = self._links.roster
 
     def obey(self, order: orders.Order) -> None:
         if isinstance(order, actions.Kill | actions.Terminate):
@@ -84,13 +75,13 @@ class Ranks:
         match order:
             case orders.Deliver(members, message):
                 for member in members:
-                    self._send(member, message)
+                    self._links.send(member, message)
             case orders.Ruling():
                 self.roster.settle(order)
             case orders.Accept(call):
-                self._accept(*self._unanswered.pop(call))
+                self._links.accept(call)
             case orders.Reject(call, reason):
-                self._switchboard.send(self._unanswered.pop(call)[0], messages.Rejected(reason))
+                self._links.reject(call, reason)
             case orders.Directory(own_node, addresses):
                 self._addresses = dict(addresses)
                 self._patchbay.set_directory(own_node, self._addresses)
@@ -118,15 +109,12 @@ class Ranks:
         if code and self._stopped_by is None and member not in self._dismissed:
             self._tally.note_failure(member.rank)
         self._dismissed.discard(member)
-        self._traces.tracer.drop(member)
+        self._links.forget(member)
         if (process := self._processes.pop(member, None)) is not None and code:
             self._dead = [each for each in [*self._dead, process] if not each.is_gone]
             self._traces.tracer.mark(
                 member, process.pid, f"rank {member.rank} {describe_exit(code)}"
             )
-        self._stop_watching(member)
-        self._hang_up(member)
-        self._doomed.discard(member)
         self._changed.set()
         if code and self._options.command and not self._options.terms.restart_all:
             self._run(self._report_lingering())
@@ -134,12 +122,9 @@ class Ranks:
     def cut_off(self, news: messages.CutOff) -> None:
         """Their operations raise. Those that have not ended after the grace are killed."""
         self._start_held_back(*self._held_back)
-        self._cut_off, self._doomed = news, set(self._processes)
-        for member, process in self._processes.items():
-            self._send(member, self._cut_off)
+        self._links.cut_off(news)
+        for process in self._processes.values():
             self._run(_kill_after(self._options.grace, process))
-        for caller, _ in self._unanswered.values():
-            self._switchboard.send(caller, messages.Rejected(news.why))
 
     async def until_none_is_left(self) -> None:
         while self._processes:
@@ -155,61 +140,9 @@ class Ranks:
     def close(self) -> None:
         self._held_back.clear()
         self._signal_all(signal.SIGKILL)
-        for member in self._processes:
-            self._traces.tracer.drop(member)
-        for watch in self._watches.values():
-            watch.close()
-        self._switchboard.close()
+        self._links.close()
         self._patchbay.close()
         self._broker.close()
-
-    def _take_call(self, caller: bytes, message: messages.ToNode) -> None:
-        if isinstance(message, messages.Hello):
-            self._greet(caller, message)
-        elif (member := self._members.get(caller)) is not None:
-            self._hear(member, message)
-
-    def _hear(self, member: Member, message: messages.ToNode) -> None:
-        self.roster.note_message(member, message)
-        if isinstance(message, messages.Leave):
-            self._stop_watching(member)
-            self._traces.tracer.drop(member)
-            if member in self._doomed:  # No view change will answer it.
-                self._send(member, messages.Farewell())
-        if isinstance(message, messages.Finding):
-            self.roster.settle(message)
-        elif isinstance(message, messages.Profile):
-            self._traces.hear(member, message)
-        elif not isinstance(message, messages.Reading):
-            self._report(events.Heard(member, message))
-
-    def _send(self, member: Member, message: messages.ToRank) -> None:
-        if member in self._callers:
-            self._switchboard.send(self._callers[member], message)
-
-    def _greet(self, caller: bytes, hello: messages.Hello) -> None:
-        if hello.version != messages.PROTOCOL_VERSION:
-            objection = "it runs another version of actorcomm; install the node's"
-        elif hello.job != self._id:
-            objection = "it belongs to another job, whose node has ended"
-        elif self._cut_off is not None and hello.member in self._doomed:
-            objection = self._cut_off.why
-        else:
-            call = next(self._call_numbers)
-            self._unanswered[call] = caller, hello
-            self._report(events.Calling(call, hello.member, hello.terms, hello.failure_timeout))
-            return
-        self._switchboard.send(caller, messages.Rejected(objection))
-
-    def _accept(self, caller: bytes, hello: messages.Hello) -> None:
-        member = hello.member
-        if member in self._processes:  # It may have exited while its call was on the way.
-            self._hang_up(member)
-            self._callers[member], self._members[caller] = caller, member
-            self.roster.note_message(member, hello)
-            pid = self._processes[member].pid
-            self._traces.tracer.attend(member, pid, partial(self._send, member))
-            self._watch(hello)
 
     def _spawn(self, member: Member) -> None:
         def exited(code: int) -> None:
@@ -222,7 +155,7 @@ class Ranks:
         assert lineup is not None
         local_rank, master = member.rank - lineup.first_rank, self._addresses[lineup.master_node]
         device = self._options.devices[local_rank] if self._options.devices else None
-        endpoint, secret = self._switchboard.endpoint, self._keys.secret
+        endpoint, secret = self._links.endpoint, self._keys.secret
         ticket = Ticket(endpoint, self._id, member, secret, local_rank, device, self._host)
         variables = torchrun_variables(lineup, member.rank, master.host, self._job)
 
@@ -269,7 +202,7 @@ class Ranks:
         for member, process in self._processes.items():
             drains = self._drains(member)
             if drains:
-                self._send(member, messages.Drain(is_sigterm=True))
+                self._links.send(member, messages.Drain(is_sigterm=True))
             else:
                 process.signal_group(number)
             self._run(self._limit_stop(member, process, drains))
@@ -286,7 +219,7 @@ class Ranks:
                 process.signal_group(signal.SIGKILL)
                 return
         await asyncio.sleep((seconds - waited) / 2)
-        self._send(member, messages.Hurry())
+        self._links.send(member, messages.Hurry())
         await asyncio.sleep((seconds - waited) / 2)
         if member in self._processes:
             self._console.warn(
@@ -298,20 +231,6 @@ class Ranks:
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():
             process.signal_group(number)
-
-    def _hang_up(self, member: Member) -> None:
-        self._members.pop(self._callers.pop(member, b""), None)
-
-    def _stop_watching(self, member: Member) -> None:
-        if (watch := self._watches.pop(member, None)) is not None:
-            watch.close()
-
-    def _watch(self, hello: messages.Hello) -> None:
-        member, port, timeout = hello.member, hello.liveness_port, hello.failure_timeout
-        self._stop_watching(member)
-        report = partial(self._report, events.Silent(member, timeout))
-        context = self._switchboard.context
-        self._watches[member] = liveness.Watch(context, self._keys, port, timeout, report)
 
 
 async def _kill_after(seconds: float, process: Process) -> None:

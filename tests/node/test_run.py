@@ -182,3 +182,33 @@ def test_a_script_without_the_command_gets_the_whole_line(jobs):
     job = jobs.command("-n", 2, "my train.py")
     assert job.exit_code() == 2
     assert "write `actorcomm run -n 2 'my train.py'`" in job.output
+
+
+FAULTY_NODE = (
+    "import actorcomm.node.{module} as module, runpy; module.{method} = lambda *_: 1 / 0; "
+    "runpy.run_module('actorcomm', run_name='__main__')"
+)
+
+
+def start_faulty_node(job, module, method, *arguments):
+    program = [sys.executable, "-c", FAULTY_NODE.format(module=module, method=method)]
+    return job.command("run", *arguments, *job.script, program=program)
+
+
+def leaves(comm):
+    """That waits for the node's answer."""
+
+
+def test_a_fault_in_hearing_a_rank_ends_the_node(jobs):
+    node = start_faulty_node(jobs.prepare(leaves), "control_links", "ControlLinks._hear")
+    assert node.exit_code() == 1
+    assert "ZeroDivisionError" in node.output
+
+
+def test_a_fault_in_hearing_another_node_ends_the_node(jobs):
+    job, address = jobs.prepare(leaves), f"127.0.0.1:{jobs.reserve_port()}"
+    flags = "--listen", address, "--start-ranks", 2
+    node = start_faulty_node(job, "delegate", "Delegate._hear", *flags)
+    job.add_node(1, "--join", address)
+    assert node.exit_code() == 1
+    assert "ZeroDivisionError" in node.output
