@@ -55,7 +55,9 @@ class Meter:
         self._links: dict[tuple[int, bool], array[int]] = {}
 
     def count(self, signature: str, algorithm: str, nbytes: int, seconds: float) -> None:
-        cell = self._cell(signature, algorithm, seconds)
+        if self._met_at is None:
+            self._meet(signature, seconds)
+        cell = self._cell(signature, algorithm)
         cell.count += 1
         cell.bytes += nbytes
         cell.seconds += seconds
@@ -64,7 +66,7 @@ class Meter:
         self, signature: str, algorithm: str, nbytes: int, transport: Met
     ) -> Callable[[float], None]:
         """Counts such an operation that has just ended in the caller's thread, given its start."""
-        cell, now = self._cell(signature, algorithm, 0.0), self.now
+        cell, now = self._cell(signature, algorithm), self.now
 
         def count(began: float) -> None:
             if self.ring is not None:
@@ -72,6 +74,8 @@ class Meter:
                 self.span(Kind.OPERATION, signature, began)
             seconds = now() - began
             self._exposed_s += seconds
+            if self._met_at is None:
+                self._meet(signature, seconds)
             cell.count += 1
             cell.bytes += nbytes
             cell.seconds += seconds
@@ -160,11 +164,14 @@ class Meter:
             count, size = sum(each.count for each in cells), sum(each.bytes for each in cells)
             self.history.add(seconds, count, size)
 
-    def _cell(self, signature: str, algorithm: str, seconds: float) -> _Cell:
+    def _meet(self, signature: str, seconds: float) -> None:
+        """The first wait is for the others' start, and says nothing."""
+        self._met_at = self._waits_since = self.now()
+        self._exposed_s = 0.0
+        self._meeting_s = 0.0 if _operation_of(signature) in MESSAGES else seconds
+
+    def _cell(self, signature: str, algorithm: str) -> _Cell:
         key = _operation_of(signature), algorithm
-        if self._met_at is None:  # The first wait is for the others' start, and says nothing.
-            self._met_at = self._waits_since = self.now()
-            self._exposed_s, self._meeting_s = 0.0, 0.0 if key[0] in MESSAGES else seconds
         return self._cells.get(key) or self._cells.setdefault(key, _Cell())
 
 

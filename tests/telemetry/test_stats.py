@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import actorcomm as ac
+from actorcomm.telemetry.meter import Meter
 from tests.jobs import await_mark, die, mark
 from tests.namespaces import Traffic
 
@@ -311,3 +312,20 @@ def test_each_rank_reads_its_own_gpu_and_leaves_out_what_nvml_lacks(jobs, double
         assert own.gpu.memory_used == own.memory["gpu"] > 0
         assert own.gpu.temperature == 61
     assert [own.gpu.utilisation for _, own in results.values()] == [0.42, None]
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_a_first_small_call_waits_for_the_others_start_and_is_not_timed(is_handed_over):
+    clock = [0.0]
+    meter = Meter(lambda: clock[0])
+    count = meter.direct_counter("all_reduce(x)", "shm", 8, None)
+    if is_handed_over:
+        with meter.blocking():
+            clock[0] = 30.0
+            meter.count("all_reduce(x)", "shm", 8, 30.0)
+    else:
+        clock[0] = 30.0
+        count(0.0)
+    clock[0] = 33.0
+    count(32.0)
+    assert (meter.seconds_at(33.0), meter.exposed_at(33.0), meter.collective_seconds()) == (3, 1, 1)
