@@ -4,6 +4,7 @@ import dataclasses
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -341,3 +342,23 @@ def test_at_stage_3_hooks_see_the_weights_and_a_copy_keeps_its_layout(comm):
         return train_tower(comm, model, zero_stage=stage)
 
     torch.testing.assert_close(trained(3), trained(0))
+
+
+def test_a_newcomer_does_not_stand_in_for_a_checkpoint_of_step_0(tmp_path):
+    def job(comm, first, steps):
+        if steps and not comm.joined_late:
+            comm.sync({"has": "state"}).wait()
+            if comm.rank == 2:
+                inject(Kill(2))
+            sleep(5)  # Its replacement is there for the trainer's first sync.
+        params = {"w": np.full(6, first)}
+        options = {"global_batch": 3, "zero_stage": 1, "checkpoint_dir": tmp_path}
+        trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(1), **options)
+        for step in trainer.steps(9, max_steps=steps):
+            for _ in step:
+                step.add({"w": np.ones(6)}, 0.0)
+        return params["w"].round(6).tolist()
+
+    simulate(partial(job, first=5.0, steps=0), 3)
+    resumed = simulate(partial(job, first=0.0, steps=2), 3).values
+    assert resumed == dict.fromkeys(range(3), [3.0] * 6)

@@ -62,6 +62,7 @@ class ShardedStepper(Stepper):
         self._shelved: dict[str, Array] = {}  # the weights, while the script catches up
         self._waits_since: float | None = None
         self._opened: Saved | None = None  # to resume from, until its pieces have been read
+        self._is_resumed = False  # Then no rank's first weights count, even at step 0.
 
     def _new_sums(self) -> GradientSum:
         return GradientSum({}, self._comm.shared_empty, False)
@@ -145,8 +146,9 @@ class ShardedStepper(Stepper):
             try:
                 self._drainers = yield from self._find_drainers()
                 wants = scheme.lay_out(self._drainers)
+                is_at_start = not (self.cursor.step or self._is_resumed)
                 with alone_on_the_gpu():
-                    store, drafts = scheme.stock(is_at_start=not (self.cursor.step or self._opened))
+                    store, drafts = scheme.stock(is_at_start)
                 stocks = yield from moving.take_stock(comm, store, drafts, wants)
                 if not (plan := transfers.plan(stocks)).missing:
                     yield from moving.carry_out(comm, plan, store, self._take_piece)
@@ -213,6 +215,7 @@ class ShardedStepper(Stepper):
     ) -> Waits[Saved | None]:
         if held is not None:  # The layout depends on what is frozen.
             self._load_rest(held)
+            self._is_resumed |= "is_from_disk" in held
         while not (yield from self.heal()):
             gone, saved, step = self._missing[0], None, self.cursor.step
             if keeper is not None:
@@ -272,7 +275,7 @@ class ShardedStepper(Stepper):
         yield from ()
         self._opened = saved
         learner = saved.state["learner"] | {"params": {}, "moments": {}}
-        return Saved(saved.state | {"learner": learner}, [])
+        return Saved(saved.state | {"learner": learner, "is_from_disk": True}, [])
 
     def _prepare_for(self, state: Mapping[str, Any]) -> transfers.Holding:
         self._load_rest(state)
