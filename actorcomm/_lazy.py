@@ -28,8 +28,8 @@ def offer(
 def _import(name: str) -> object:
     if name in sys.modules:
         return importlib.import_module(name)  # It waits, if another thread is still loading it.
-    was_collecting = gc.isenabled()
-    gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
+    if was_collecting := gc.isenabled():  # Or it might undo another thread's `enable` for good.
+        gc.disable()  # Imports make no garbage, and looking for it takes a fifth of their time.
     try:
         return importlib.import_module(name)
     finally:
