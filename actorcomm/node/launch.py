@@ -26,7 +26,7 @@ from actorcomm.node.process import Starter, spawn_rank
 from actorcomm.protocol.joining import Address
 from actorcomm.protocol.orders import FAILED, REFUSED
 
-DESCRIPTORS_PER_RANK = 16
+DESCRIPTORS_PER_RANK = 20
 AMPLE_DESCRIPTORS = 65_536
 JOB_NAME = "ranks"  # in a generated tree
 
