@@ -14,7 +14,7 @@ import msgspec
 from actorcomm.cluster.embedding import GOODBYE, PARTING_S, peer_of
 from actorcomm.cluster.environment import Ticket
 from actorcomm.node.console import start_thread
-from actorcomm.node.demise import until_killed
+from actorcomm.node.demise import await_kill
 from actorcomm.node.process import arm
 from actorcomm.protocol.failures import UNKNOWN_CODE
 from actorcomm.protocol.orders import FAILED
@@ -108,7 +108,7 @@ class AdoptedProcess:
                     connection.shutdown(socket.SHUT_RDWR)
 
     def _await_exit(self) -> None:
-        if until_killed(self.pid) is None:
+        if not await_kill(self.pid):
             poll = select.poll()
             poll.register(self._pidfd, select.POLLIN)
             poll.poll()

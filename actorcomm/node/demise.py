@@ -17,18 +17,17 @@ _PIDFD_THREAD = os.O_EXCL
 _WATCHED = 2
 
 
-def until_killed(pid: int) -> int | None:
-    """Block until a signal is sure to end the process, and give it.
+def await_kill(pid: int) -> bool:
+    """Block until the process has got SIGKILL.
 
-    None means that the process has exited, or that the kernel cannot tell: wait for it as usual.
+    False means that it has exited, or that the kernel cannot tell: wait for it as usual.
     """
     with contextlib.suppress(OSError):
         while not _has_exited_after_wait(pid):
-            # The same field shows a stop. After other fatal signals there may be last words.
-            code = int(Path(f"/proc/{pid}/stat").read_bytes().split()[-1])
-            if code in (signal.SIGKILL, signal.SIGTERM):
-                return code
-    return None
+            # This field also shows the signal of a stop, and a debugger stops at any other.
+            if int(Path(f"/proc/{pid}/stat").read_bytes().split()[-1]) == signal.SIGKILL:
+                return True
+    return False
 
 
 def _has_exited_after_wait(pid: int) -> bool:

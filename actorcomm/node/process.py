@@ -12,7 +12,7 @@ from typing import Protocol
 from actorcomm.cluster.environment import LODGING_VARIABLE, Ticket
 from actorcomm.cluster.log_pipe import LOG_PIPE_VARIABLE, describe_pipe
 from actorcomm.node.console import Console, start_thread
-from actorcomm.node.demise import until_killed
+from actorcomm.node.demise import await_kill
 from actorcomm.node.log_lines import STDERR, STDOUT
 from actorcomm.node.options import NodeOptions
 from actorcomm.protocol.messages import Member
@@ -108,9 +108,9 @@ class RankProcess:
                 os.killpg(self.pid, number)
 
     def _watch(self, on_exit: Callable[[int], None], may_tell_early: bool) -> None:
-        if may_tell_early and (number := until_killed(self.pid)) is not None:
+        if may_tell_early and await_kill(self.pid):
             self.signal_group(signal.SIGKILL)
-            on_exit(-number)
+            on_exit(-signal.SIGKILL)
             self._reap()
             return
         if (code := self._reap()) > 0:

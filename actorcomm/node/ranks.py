@@ -136,6 +136,12 @@ class Ranks:
             if all(process.is_gone for process in self._dead):
                 return
             await asyncio.sleep(FREEING_POLL_S)
+        stuck, self._dead = [process.pid for process in self._dead if not process.is_gone], []
+        for pid in stuck:
+            self._console.warn(
+                f"process {pid} is still there {FREEING_LIMIT_S:g} s after SIGKILL, and may hold "
+                "memory or a GPU; look for a hung disk or driver"
+            )
 
     def close(self) -> None:
         self._held_back.clear()

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from actorcomm.node.demise import until_killed
+from actorcomm.node.demise import await_kill
 
 # Its first two threads are the watched ones, and they end when it reads a line.
 PROGRAM = """
@@ -39,17 +39,17 @@ def started(program):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, None])
-def test_only_a_fatal_signal_is_taken_for_one(number):
+def test_nothing_else_is_taken_for_a_kill(number):
     with ThreadPoolExecutor() as pool, started(PROGRAM) as p:
-        verdict = pool.submit(until_killed, p.pid)
+        verdict = pool.submit(await_kill, p.pid)
         p.stdin.write(b"\n")
         p.stdout.readline()
         p.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, p.pid, os.WSTOPPED)
         p.send_signal(signal.SIGCONT)
         p.stdin.write(b"9\n") if number is None else p.send_signal(number)
-        # None leaves it to `wait`, as when the whole process has gone first.
-        assert verdict.result(60) in (number, None)
+        # Even a kill may be left to `wait`, if the whole process has gone first.
+        assert not verdict.result(60) or number == signal.SIGKILL
         assert p.wait() == (9 if number is None else -number)
 
 
@@ -61,8 +61,8 @@ def test_a_kill_is_told_before_a_large_process_can_be_reaped():
 
     def verdict_on_a_kill():
         with ThreadPoolExecutor() as pool, started(large) as process:
-            verdict = pool.submit(until_killed, process.pid)
+            verdict = pool.submit(await_kill, process.pid)
             process.kill()
             return verdict.result(60)
 
-    assert any(verdict_on_a_kill() == signal.SIGKILL for _ in range(20))
+    assert any(verdict_on_a_kill() for _ in range(20))
