@@ -113,9 +113,7 @@ class Talker(ac.Actor):
 
 
 def test_a_trees_actors_print_json_and_can_handle_notices(jobs, tmp_path):
-    example = re.search(
-        r"```py\n(import logging.*?)```", (ROOT / "docs/logs.md").read_text(), re.S
-    )
+    example = re.search(r"```py\n(import logging.*?)```", (ROOT / "docs/logs.md").read_text(), re.S)
     (tmp_path / "talker.py").write_text(example[1] + ACTORS)
     (tree := tmp_path / "tree.toml").write_text(
         "[node]\nname = '..'\nlog_format = 'JSON'\nlog_dir = 'logs'\n"
