@@ -130,6 +130,7 @@ class Boundary:
             "logbook": stepper.logbook and stepper.logbook.export(),
             "is_resuming": held is not None,
             "owes_another": self._owes_another,
+            "is_under_way": stepper.is_under_way,
         }
 
     def _take_from_peer(self, state: dict[str, Any]) -> None:
@@ -142,6 +143,7 @@ class Boundary:
             self._stepper.logbook.load(entries)
         self._hold(state)
         self.replay.is_alone, self._owes_another = not state["is_resuming"], state["owes_another"]
+        self._stepper.is_under_way |= state["is_under_way"]
         self._stepper.pacer.load(state["pacer"])
 
     # Checkpoints.

@@ -75,6 +75,7 @@ class Stepper:
         self._comm, self._replica, self._options = comm, replica, options
         self.model = next(comm._model_numbers)
         self.cursor = Cursor()
+        self.is_under_way = False  # Then a rank's first weights replace no shard, even at step 0.
         self.scale = Scale(1.0 if options.loss_scale is None else float(options.loss_scale.initial))
         self.feedback = Feedback()
         self.pacer = Pacer(comm, options, replica.smallest_batch, teams or (lambda: comm.members))

@@ -362,3 +362,20 @@ def test_a_newcomer_does_not_stand_in_for_a_checkpoint_of_step_0(tmp_path):
     simulate(partial(job, first=5.0, steps=0), 3)
     resumed = simulate(partial(job, first=0.0, steps=2), 3).values
     assert resumed == dict.fromkeys(range(3), [3.0] * 6)
+
+
+def test_a_replacements_first_weights_do_not_replace_a_shard_lost_in_step_0(tmp_path):
+    def job(comm):
+        params = {name: np.full(6, float(comm.rank)) for name in "abc"}
+        options = {"global_batch": 3, "zero_stage": 1, "replicas": 1, "checkpoint_dir": tmp_path}
+        trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(1), **options)
+        for step in trainer.steps(9, max_steps=2):
+            sleep(1)
+            if (comm.rank, comm.joined_late) == (2, False):
+                inject(Kill(2))
+            for _ in step:
+                step.add({name: np.ones(6) for name in params}, 0.0)
+            sleep(5)  # The replacement is there for the next sync.
+        return np.concatenate([*params.values()]).round(6).tolist()
+
+    assert simulate(job, 3).values == dict.fromkeys(range(3), [-2.0] * 18)

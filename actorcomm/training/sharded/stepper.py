@@ -62,7 +62,6 @@ class ShardedStepper(Stepper):
         self._shelved: dict[str, Array] = {}  # the weights, while the script catches up
         self._waits_since: float | None = None
         self._opened: Saved | None = None  # to resume from, until its pieces have been read
-        self._is_resumed = False  # Then no rank's first weights count, even at step 0.
 
     def _new_sums(self) -> GradientSum:
         return GradientSum({}, self._comm.shared_empty, False)
@@ -146,7 +145,7 @@ class ShardedStepper(Stepper):
             try:
                 self._drainers = yield from self._find_drainers()
                 wants = scheme.lay_out(self._drainers)
-                is_at_start = not (self.cursor.step or self._is_resumed)
+                is_at_start = not (self.cursor.step or self.is_under_way)
                 with alone_on_the_gpu():
                     store, drafts = scheme.stock(is_at_start)
                 stocks = yield from moving.take_stock(comm, store, drafts, wants)
@@ -215,7 +214,6 @@ class ShardedStepper(Stepper):
     ) -> Waits[Saved | None]:
         if held is not None:  # The layout depends on what is frozen.
             self._load_rest(held)
-            self._is_resumed |= "is_from_disk" in held
         while not (yield from self.heal()):
             gone, saved, step = self._missing[0], None, self.cursor.step
             if keeper is not None:
@@ -238,6 +236,8 @@ class ShardedStepper(Stepper):
             is_whole, self._opened = (yield from self.heal()), None
             if is_whole:
                 return saved
+        # First weights may differ from rank to rank, but a mesh's ranks are seeded alike.
+        self.is_under_way |= self._options.zero_stage > 0
         return None
 
     def shards(self) -> OwnShards:
@@ -273,9 +273,9 @@ class ShardedStepper(Stepper):
     def complete(self, keeper: Keeper, saved: Saved, check: Check) -> Waits[Saved | None]:
         """Its pieces are read once all have joined."""
         yield from ()
-        self._opened = saved
+        self._opened, self.is_under_way = saved, True
         learner = saved.state["learner"] | {"params": {}, "moments": {}}
-        return Saved(saved.state | {"learner": learner, "is_from_disk": True}, [])
+        return Saved(saved.state | {"learner": learner}, [])
 
     def _prepare_for(self, state: Mapping[str, Any]) -> transfers.Holding:
         self._load_rest(state)
