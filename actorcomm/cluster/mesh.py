@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from actorcomm.actors import NodeUp, Ref, Supervisor
 from actorcomm.actors.local import LocalRef
+from actorcomm.actors.vigil import Vigil
 from actorcomm.cluster.addresses import parse_address
 from actorcomm.cluster.connection import Connection
 from actorcomm.cluster.exchange import FAREWELL_S, Exchange
@@ -16,7 +17,6 @@ from actorcomm.cluster.names import Names, require_node, require_path
 from actorcomm.cluster.peer import SHORTEST_PAUSE_S, Notify, Peer
 from actorcomm.cluster.refs import GoneRef, RemoteRef
 from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.vigil import Vigil
 from actorcomm.errors import Disconnected, InvalidArgument, require_number
 from actorcomm.protocol import records
 from actorcomm.protocol.joining import Address

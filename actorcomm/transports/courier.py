@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from actorcomm.actors.vigil import Vigil
 from actorcomm.arrays.dtypes import BYTE, Array
 from actorcomm.arrays.pool import BufferPool
 from actorcomm.arrays.sides import flat_bytes
@@ -26,6 +27,7 @@ from actorcomm.transports.links import Opening
 from actorcomm.transports.stream import Stream, Wanted
 
 REDIAL_PAUSE_S = 0.5  # Most links break because a rank has died, which is known by then.
+ONE_WRITE_BYTES = 16 << 10  # Up to here, a copy costs less than a second packet.
 _HEAD = struct.Struct("<QQQ")  # a letter's number, and the lengths of its two parts
 
 
@@ -86,6 +88,7 @@ class LinkCourier:
     ) -> None:
         self._member, self._broker, self._tcp_only = member, broker, tcp_only
         self._pool, self._mailroom, self._loop = pool, mailroom, asyncio.get_running_loop()
+        self._vigil = Vigil(self._loop)
         self._to: dict[Member, _Outbox] = {}
         self._from: dict[Member, Stream] = {}
         self._delivered: dict[Member, int] = {}
@@ -96,8 +99,11 @@ class LinkCourier:
         if (outbox := self._to.get(to)) is None:
             outbox = self._to[to] = _Outbox(route)
         outbox.sent += 1
+        self._vigil.extend()
         head = _HEAD.pack(outbox.sent, len(letter.envelope), letter.data.nbytes) + letter.envelope
-        parts = [memoryview(head), flat_bytes(letter.data).data]
+        data = flat_bytes(letter.data).data
+        is_short = len(data) <= ONE_WRITE_BYTES
+        parts = [memoryview(head + data)] if is_short else [memoryview(head), data]
         outbox.unconfirmed.append((parts, arrived))
         if outbox.stream is None:
             self._dial(to, outbox)
