@@ -1,4 +1,5 @@
-from typing import final
+from collections.abc import Callable
+from typing import Any, final, overload
 
 KERNELS: tuple[str, ...]  # "op:dtype"; a REDUCE instruction names a kernel by its place here
 INSTRUCTION_SET: str  # of the kernels' version that this processor runs
@@ -146,3 +147,26 @@ class Lane:
     def allow_commit(self) -> None: ...
     def behind(self) -> list[int]:
         """The members that have not come as far as this one."""
+
+class Handle:
+    """The fields of an `Operation`, which a tiny call must make and drop quickly.
+
+    A subclass has `_begin`, which is called if no result is given, and `_on_forgotten`, which is
+    called if the handle is dropped while `_seen` is False.
+    """
+
+    _name: str
+    _value: Any
+    _error: BaseException | None
+    _wakers: list[Callable[[], object]] | None
+    _seen: bool
+    contributors: tuple[int, ...]
+    bytes_sent: int
+    algorithm: str
+
+    @overload
+    def __init__(self, name: str, /) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, value: Any, contributors: tuple[int, ...], sent: int, algorithm: str, /
+    ) -> None: ...

@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from actorcomm.actors.platform import this_thread
+from actorcomm.arrays.loops import Handle
 from actorcomm.errors import Disconnected
 from actorcomm.telemetry.meter import Meter
 
 T = TypeVar("T", covariant=True)
 
 
-class Operation(Generic[T]):
+class Operation(Handle, Generic[T]):
     """A call that has started. `await` it, or call `wait()`, for its result.
 
     Its inputs and `out` belong to it until it is done. Cancelling a wait, or Ctrl-C, abandons
@@ -23,39 +24,7 @@ class Operation(Generic[T]):
     After an error they are (), 0 and "".
     """
 
-    __slots__ = (
-        "_error",
-        "_meter",
-        "_name",
-        "_platform",
-        "_seen",
-        "_value",
-        "_wakers",
-        "algorithm",
-        "bytes_sent",
-        "contributors",
-    )
-
-    def __init__(
-        self,
-        name: str,
-        value: Any = None,
-        contributors: tuple[int, ...] = (),
-        bytes_sent: int = 0,
-        algorithm: str = "",
-    ) -> None:
-        """With contributors, the operation is done from the start."""
-        self._seen = False
-        self._name = name
-        self._value = value
-        self._error: BaseException | None = None
-        self._wakers: list[Callable[[], object]] | None = None
-        if not contributors:
-            self._wakers, self._platform = [], this_thread.platform
-            self._meter: Meter | None = None  # if it waits for peers, and not for an actor
-        self.contributors = contributors
-        self.bytes_sent = bytes_sent
-        self.algorithm = algorithm
+    __slots__ = ("_meter", "_platform")
 
     def done(self) -> bool:
         """Whether it has committed or failed, so that `wait()` would not block."""
@@ -79,11 +48,14 @@ class Operation(Generic[T]):
         state = "pending" if not self.done() else "failed" if self._error else "done"
         return f"<Operation {self._name}, {state}>"
 
-    def __del__(self) -> None:
-        try:
-            if self._seen or (hasattr(self, "_platform") and self._platform.is_killed):
-                return
-        except AttributeError:  # Ctrl-C can cut __init__ short.
+    def _begin(self) -> None:
+        """For one that is made without its result."""
+        self.contributors, self.bytes_sent, self.algorithm = (), 0, ""
+        self._wakers, self._platform = [], this_thread.platform
+        self._meter: Meter | None = None  # if it waits for peers, and not for an actor
+
+    def _on_forgotten(self) -> None:
+        if hasattr(self, "_platform") and self._platform.is_killed:
             return
         # That the rank has left since is an effect of the omission, and would mislead.
         is_news = self._error is not None and not isinstance(self._error, Disconnected)

@@ -17,6 +17,7 @@ from actorcomm.arrays.fallback.codecs import (
     sum_runs,
     widen,
 )
+from actorcomm.arrays.fallback.handle import Handle
 from actorcomm.arrays.fallback.interpreter import DONE, PAUSED, STALLED
 from actorcomm.arrays.fallback.lane import Lane
 from actorcomm.arrays.fallback.link import Link
@@ -44,6 +45,7 @@ __all__ = [
     "PAUSED",
     "PIPES_BYTES",
     "STALLED",
+    "Handle",
     "Lane",
     "Link",
     "adam",

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "codec_calls.h"
+#include "handle.h"
 #include "kernels.h"
 #include "lane.h"
 #include "link_type.h"
@@ -219,6 +220,7 @@ static int add_owned(PyObject *module, const char *name, PyObject *value) {
 
 static int fill_module(PyObject *module) {
     if (PyModule_AddFunctions(module, codec_calls) || PyModule_AddFunctions(module, step_calls) ||
+        add_owned(module, "Handle", PyType_FromSpec(&Handle_spec)) ||
         add_owned(module, "Lane", PyType_FromSpec(&Lane_spec)) ||
         add_owned(module, "Link", PyType_FromSpec(&Link_spec)) ||
         PyModule_AddIntConstant(module, "PIPES_BYTES", 2 * sizeof(Pipe)) ||

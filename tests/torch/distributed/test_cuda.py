@@ -48,7 +48,7 @@ def make_calls(rank, size):
                 both[other],
             ]
         own_stream = cupy.cuda.Stream(non_blocking=True).use()
-        delivering(Operation("done", contributors=(rank,)), lambda _: None).wait()
+        delivering(Operation("done", None, (rank,), 0, ""), lambda _: None).wait()
         assert cupy.cuda.get_current_stream() == own_stream
 
         def again(done):
