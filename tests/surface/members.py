@@ -57,6 +57,8 @@ def attributes(kind):
 
 @cache
 def _stored(kind):
+    if kind.__module__.endswith("._native"):
+        return sorted(name for name, each in vars(kind).items() if inspect.ismemberdescriptor(each))
     [body] = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
     declared = [
         node.id
