@@ -25,6 +25,7 @@ PART_BYTES = 512 << 10
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_BACKLOG_PARTS = 1024  # while a name is looked up
 REDIAL_PAUSE_S = 0.05
+GREETING_S = 0.1  # A living node sends its first byte at once.
 IDLE_S = 30.0
 _MORE, _LAST = b"+", b"."
 
@@ -162,10 +163,21 @@ def _reason_in(frame: bytes) -> str | None:
 
 async def is_closed(peer: Address) -> bool:
     """ZeroMQ does not tell a port that is closed from a host that cannot be reached."""
-    try:
-        async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            _, writer = await asyncio.open_connection(*peer)
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    writer.close()
+    for _ in range(2):
+        try:
+            if await _stays_open(peer):
+                break
+        except ConnectionResetError:
+            pass
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
     return False
+
+
+async def _stays_open(peer: Address) -> bool:
+    """A dying process closes its sockets one by one, and its port may take a call in between."""
+    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+        reader, writer = await asyncio.open_connection(*peer)
+    with contextlib.closing(writer):
+        async with asyncio.timeout(GREETING_S):
+            return bool(await reader.read(1))

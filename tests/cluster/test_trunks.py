@@ -14,7 +14,7 @@ from actorcomm.cluster.gate import Gate
 from actorcomm.cluster.listeners import listen_for_nodes
 from actorcomm.cluster.search import Search
 from actorcomm.cluster.secret import Keys
-from actorcomm.cluster.trunks import Trunks
+from actorcomm.cluster.trunks import Trunks, is_closed
 from actorcomm.protocol.epochs import Envelope, Epoch, Handover, Seat
 from actorcomm.protocol.joining import Address, Invitation, Redirect
 
@@ -134,3 +134,26 @@ async def test_a_closed_port_and_a_refusal_are_both_reported(site):
     site.trunks(strict, "not here")
     trunks.send("strict", strict.address, message := envelope(1))
     assert [await site.events.get() for _ in range(2)] == [message, ("strict", "not here")]
+
+
+@pytest.mark.parametrize(
+    ("manner", "verdict"), [("dies", True), ("greets", False), ("mute", False)]
+)
+async def test_a_port_that_takes_one_last_call_is_found_closed(manner, verdict, monkeypatch):
+    monkeypatch.setattr("actorcomm.cluster.trunks.GREETING_S", 0.01 if manner == "mute" else 60)
+    writers = []
+
+    def answer(reader, writer):
+        writers.append(writer)
+        if manner == "dies":
+            server.close()
+            writer.close()
+        elif manner == "greets":
+            writer.write(b"\xff")
+
+    server = await asyncio.start_server(answer, "127.0.0.1")
+    try:
+        assert await is_closed(Address(*server.sockets[0].getsockname())) == verdict
+    finally:
+        for each in (server, *writers):
+            each.close()
