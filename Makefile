@@ -59,6 +59,8 @@ bench: $(VENV)/.dev
 	$(BIN)/actorcomm bench all-reduce --api torch --sizes 64KiB,1MiB,25MiB
 	$(BIN)/actorcomm bench scaling --ranks 1,2,4
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.growth
 
 # It needs root. Options go in ARGS, as in: make bench-shaped ARGS="--hosts 3 --algorithms all"
 bench-shaped: $(VENV)/.dev
