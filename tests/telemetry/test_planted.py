@@ -23,10 +23,14 @@ def train(comm, size=1000):
     options = {"global_batch": 6, "checkpoint_dir": "saves" if size == 1000 else None}
     options |= {"checkpoint_every": 5} if size == 1000 else {}
     trainer = ac.ArrayTrainer(comm, params, ac.optim.SGD(lr=0.1), **options)
+    ended = None
     for step in trainer.steps(6, epochs=10**6):
+        began = ended or time.monotonic()
         for _ in step:
             time.sleep(2.0 if Path(f"slow-{comm.rank}").exists() else 0.5)
             step.add(gradients, 1.0)
+        if (ended := time.monotonic()) - began > 0.65:  # Less is under every alarm's threshold.
+            Path("held-up").touch()
         if Path(f"heavy-{comm.rank}").exists() and ballast is None:
             ballast = np.ones(400 << 20, np.uint8)
         if comm.all_reduce(Path("end").exists(), "max").wait():
@@ -65,11 +69,22 @@ def has_a_verdict(job):
     return len(ranks) == 3 and all(each.get("training", {}).get("seconds", 0) > 3 for each in ranks)
 
 
+def await_health(job, node, host=None):
+    """A busy machine may hold a job up. Only if its own clock says so may an alarm come and go."""
+
+    def is_healthy(seen):
+        if not has_a_verdict(seen):
+            return False
+        assert findings(seen) == [] or (job.folder / "held-up").exists(), seen["recent"]
+        return findings(seen) == []
+
+    return await_job(node, is_healthy, host)
+
+
 def test_a_healthy_job_then_uneven_memory_then_a_slow_rank(jobs):
     job = jobs.start(train, [2, 1])
     node = name_of(job.nodes[1])
-    healthy = await_job(node, has_a_verdict)
-    assert findings(healthy) == []
+    healthy = await_health(job, node)
     assert [(rank["rank"], rank["node"]) for rank in healthy["ranks"]] == [(0, 0), (1, 0), (2, 1)]
 
     (job.folder / "heavy-0").touch()
@@ -98,7 +113,7 @@ def test_a_shaped_link_is_named_with_its_rate(jobs, network):
     hosts = network(3)
     job = jobs.start(train, [1, 1, 1], 250_000, hosts=hosts)
     node = name_of(job.nodes[2], hosts[2])
-    assert findings(await_job(node, has_a_verdict, hosts[2])) == []
+    await_health(job, node, hosts[2])
     hosts[1].configure("tc", "qdisc add dev eth0 root tbf rate 20mbit burst 16kb latency 20ms")
     found = await_job(node, lambda job: "slow link" in dict(findings(job)), hosts[2])
     assert {(kind, ranks[0]) for kind, ranks in findings(found)} == {("slow link", 1)}
