@@ -4,6 +4,7 @@ VENV ?= .venv
 CUDA ?= 12
 GPU_VENV = $(VENV)-cuda$(CUDA)
 BIN = $(VENV)/bin
+CROWD = tests/comm/test_scale.py::test_64_ranks_start_and_reduce
 BUILD_INPUTS = pyproject.toml setup.py $(wildcard actorcomm/arrays/native/*)
 
 .PHONY: demo test test-gpu test-huge test-install test-slurm lint simulate soak bench bench-shaped \
@@ -13,10 +14,11 @@ demo: $(VENV)/.examples
 	@$(BIN)/python examples/demo.py
 
 # The tests start hundreds of processes, and none of them should have to compile the package.
-# Many wait for timeouts, so three run at a time.
+# Many wait for timeouts, so three run at a time. The job of 64 ranks would starve the other two.
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q actorcomm tests
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest $(CROWD)
+	$(BIN)/python -m pytest -n 3 --dist worksteal --deselect $(CROWD)
 
 # It has an environment of its own, because CuPy's builds for two versions of CUDA conflict.
 test-gpu: $(GPU_VENV)/.gpu
