@@ -216,7 +216,8 @@ def beside_torch(rank):
         with connect_through_store(store, 1 - rank, 2, timeout=60) as comm:
             assert comm.rank == 1 - rank
             add_both_ways(comm)
-        held.append((psutil.Process().num_fds(), threading.active_count()))
+        until(lambda: threading.active_count() == 1, "the workers, which nobody joins, to end")
+        held.append(psutil.Process().num_fds())
     assert held[0] == held[1], held
     dist.barrier()
     dist.destroy_process_group()
