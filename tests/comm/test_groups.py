@@ -138,7 +138,7 @@ def refuses_bad_arguments(comm):
 
 
 def leaves_nothing_when_closed(comm):
-    def reopen(times):
+    def reopen(times, most_threads):
         for _ in range(times):
             with comm.group([3, 2, 1, 0]) as group:
                 sums(group, 1, 200_000)
@@ -148,11 +148,13 @@ def leaves_nothing_when_closed(comm):
             comm.barrier().wait()
             gc.collect()
             process = psutil.Process()
+            until(lambda: process.num_threads() <= most_threads, "closed groups' workers to end")
             usage = process.num_fds(), process.parent().num_fds(), process.num_threads()
             comm.barrier().wait()
             return *usage, process.memory_info().rss >> 20
 
-    before, after = reopen(3), reopen(25)
+    before = reopen(3, 100)
+    after = reopen(25, before[2])
     assert (np.subtract(after, before) <= (4, 4, 0, 20)).all(), (before, after)
 
 
