@@ -152,6 +152,7 @@ def wait_then_count(comm):
 def test_the_links_to_a_running_job(jobs, monkeypatch):
     job = jobs.start(wait_then_count, [1])
     member = job.join(0, "--listen", "127.0.0.1:0")
+    job.node.await_output(r"node 1 .* joined.*\n")
     await_mark(job.folder / "ready-0")
     output, port = job.output, int(job.address.rpartition(":")[2])
     well = [("port", "ok"), ("node", "ok"), ("round trip", "ok")]

@@ -94,7 +94,8 @@ def test_operating_a_job(site):
     wrong = refusal(site, "restart", "work/trainers/1/optimiser")
     assert "did you mean 'work/trainers/1/optimizer'?" in wrong
     assert "did you mean 'work/trainers/" in refusal(site, "drain", "7")
-    assert "actor heartbeat: idle" in "\n".join(site.ask("stacks", "work/trainers/0"))
+    # A rank that the machine holds up is busy for that long, and shows no actors.
+    until(lambda: "actor heartbeat: idle" in "\n".join(site.ask("stacks", "work/trainers/0")))
 
     os.mkfifo(site.folder / "hold-2")
     until((site.folder / "held").exists)

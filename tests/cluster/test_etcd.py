@@ -155,11 +155,16 @@ async def test_only_a_signed_record_of_a_dead_job_makes_way(etcd, opened, jobs, 
             await ours.read()
 
     # Its port is closed, as behind a firewall that rejects, but the job objects.
-    search = asyncio.create_task(meet(timeout=1.6).find())
-    while not search.done():
+    async def read_and_object():
+        reading = await ours.read()
         await ours.arbitrate("job", Offer(record.epoch))
-        await asyncio.sleep(0.05)
-    assert isinstance(search.exception(), Disconnected)
+        return reading
+
+    monkeypatch.setattr(meeting, "FIRST_NOTICE_S", 0)
+    search = meet(timeout=1.6)
+    search._register.read = read_and_object
+    with pytest.raises(Disconnected):
+        await search.find()
     assert any("the job is running, but" in line for line in said)
 
     vacancies = await asyncio.gather(*(meet().find() for _ in others))

@@ -1,8 +1,10 @@
 """Ranks meet in threads here, at each kind of place."""
 
 import contextlib
+import itertools
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,6 +64,7 @@ def test_all_hear_who_is_missing_by_the_earliest_deadline(meeting, pool):
 
 def test_a_missing_rank_0_is_named_while_it_is_awaited(meeting, monkeypatch, caplog):
     monkeypatch.setattr(base, "FIRST_NOTICE_S", 0)
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=itertools.count(0, 0.002).__next__))
     assert "rank 0 did not come" in attend(meeting(1, 2, 0.05))
     assert "rank 1 has waited 0 s for rank 0" in caplog.text
 

@@ -107,8 +107,8 @@ async def test_otp_65_a_frozen_peer_is_down_after_the_timeout_and_a_busy_one_is_
     await busy
     assert await c.ref("y@b").call("awake") == "awake"
     assert a.actor().kept == c.actor().kept == [ac.NodeUp("b")]
-    b.send_signal(signal.SIGSTOP)
     frozen_at = asyncio.get_running_loop().time()
+    b.send_signal(signal.SIGSTOP)
     calls = [death(node.ref("x@b").call("hello?", None)) for node in (a, c)]
     assert await asyncio.gather(*calls) == [("nodedown", True)] * 2
     assert asyncio.get_running_loop().time() - frozen_at > 0.8

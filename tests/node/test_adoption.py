@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import signal
 from pathlib import Path
@@ -24,19 +25,24 @@ def is_lifeline(fd):
         return fcntl.fcntl(fd, fcntl.F_GETSIG) == signal.SIGKILL
 
 
+def target_of(link):
+    with contextlib.suppress(OSError):  # A node may have closed it since it was listed.
+        return os.readlink(link)
+
+
 def own_node():
     """The one that holds the other end of the pipe by which this rank would be killed."""
     [pipe] = (os.readlink(f"/proc/self/fd/{fd}") for fd in range(256) if is_lifeline(fd))
     for process in psutil.process_iter(["cmdline"]):
-        if "actorcomm.node.embedded" in (process.info["cmdline"] or ()):
-            with contextlib.suppress(OSError):
-                if pipe in map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()):
-                    return process.pid
+        is_node = "actorcomm.node.embedded" in (process.info["cmdline"] or ())
+        if is_node and pipe in map(target_of, glob.glob(f"/proc/{process.pid}/fd/*")):
+            return process.pid
     raise AssertionError("no node holds this rank's lifeline")
 
 
 def work(fault):
-    with ac.connect(transport="mpi", on_failure="shrink", failure_timeout=1.5) as comm:
+    haste = {"failure_timeout": 1.5} if fault == "SIGSTOP" else {}
+    with ac.connect(transport="mpi", on_failure="shrink", **haste) as comm:
         comm.all_reduce(np.ones(9)).wait()
         mark(f"running {comm.rank}", f"{os.getpid()} {own_node()}")
         await_mark("watched")

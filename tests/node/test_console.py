@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 
@@ -13,10 +14,13 @@ def test_a_bar_is_redrawn_on_a_terminal_and_stays_below_other_lines(tmp_path):
     script.write_text(f"import sys\n{BAR}")
     screen, terminal = os.openpty()
     subprocess.run([*ACTORCOMM, "run", script], stdout=terminal, stderr=terminal, check=True)
-    written = os.read(screen, 10_000).decode()
-    os.close(screen)
     os.close(terminal)
-    visible = [line.rpartition("\r\x1b[K")[2] for line in written.split("\r\n")]
+    written = b""
+    with contextlib.suppress(OSError):  # It may come in parts, and its end is an error.
+        while part := os.read(screen, 10_000):
+            written += part
+    os.close(screen)
+    visible = [line.rpartition("\r\x1b[K")[2] for line in written.decode().split("\r\n")]
     assert visible == ["[0] note", "[0] 20%", ""]
 
 

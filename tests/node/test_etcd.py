@@ -1,10 +1,12 @@
 """Jobs that meet at a real etcd, and have it as their arbiter."""
 
+import os
 import signal
 import sys
 
 import psutil
 
+import actorcomm as ac
 from tests.jobs import await_mark, mark
 from tests.namespaces import LINK
 from tests.node.test_hosts import counts_until_told
@@ -16,8 +18,15 @@ def reached(job, sizes):
     await_mark(job.folder / f"sizes {sizes}")
 
 
+def is_replaced_after_a_step():
+    if os.environ["ACTORCOMM_INCARNATION"] != "0":
+        await_mark("sizes [3, 2]")
+    with ac.connect() as comm:
+        return counts_until_told(comm)
+
+
 def test_a_job_outlives_etcd_then_its_data_and_then_all_nodes_but_one(jobs, etcd):
-    server, job = etcd(), jobs.prepare(counts_until_told)
+    server, job = etcd(), jobs.prepare(is_replaced_after_a_step)
     url = f"etcd://127.0.0.1:{jobs.reserve_port()},{server.address}/job"
     for _ in range(3):
         job.add_node(1, "--join", url, "--start-ranks", 3)
@@ -60,6 +69,7 @@ def test_the_larger_side_wins_though_both_reach_etcd_and_no_side_wins_without_it
     others = [f"{host.address6} dev {LINK}" for host in hosts[1:]]
     hosts[0].configure("ip", *(f"neigh replace {each} lladdr {NOBODY}" for each in others))
     await_mark(job.folder / "Evicted 0")
+    reached(job, [2, 1])
     hosts[0].configure("ip", *(f"neigh delete {each}" for each in others))
     reached(job, [2, 1, 2])
 

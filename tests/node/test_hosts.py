@@ -128,6 +128,7 @@ def test_a_founder_that_is_started_again_joins_the_job_that_outlived_it(jobs):
     await_mark(job.folder / "sizes [3]")
     job.node.kill()
     job.node.wait()
+    await_mark(job.folder / "sizes [3, 2]")
     job.add_node(1, *flags, addresses[0])
     await_mark(job.folder / "sizes [3, 2, 3]")
     mark(job.folder / "stop")

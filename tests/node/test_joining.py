@@ -71,7 +71,8 @@ def test_a_job_waits_in_peace_through_a_misfit_and_a_port_in_use(jobs):
         job.add_node(1, "--listen", address),
     )
     assert (misfit.exit_code(), rival.exit_code()) == (2, 2)
-    assert all("has --tls and the job does not" in node.output for node in (misfit, founder))
+    for node in misfit, founder:
+        node.await_output("has --tls and the job does not")
     assert f"port {founder.port} is in use" in rival.output
     assert psutil.Process(founder.pid).children() == []
     founder.send_signal(signal.SIGINT)

@@ -29,8 +29,11 @@ MARKER = b"the weights of a model"
 BULK = random.Random(0).randbytes(6 << 20)
 
 
-async def fill(end, patience=10):
-    """Write until nothing more goes in, and return what did."""
+async def fill(end, patience=10, nodes=()):
+    """Write until nothing more goes in, and return what did.
+
+    A refusal counts only once the relays of the `nodes` have had a turn.
+    """
     written, refusals = bytearray(), 0
     while refusals < patience:
         assert len(written) < 200 << 20, "nothing pushes back"
@@ -40,6 +43,8 @@ async def fill(end, patience=10):
         except BlockingIOError:
             refusals += 1
             await asyncio.sleep(0.002)
+            for node in nodes:
+                await asyncio.wrap_future(node.patchbay._relay._thread.submit(asyncio.sleep(0)))
     return written
 
 
@@ -167,7 +172,7 @@ async def test_a_peer_that_never_reads_does_not_hold_up_the_end(site, monkeypatc
     monkeypatch.setattr(relay, "FLUSH_TIMEOUT_S", 0.05)
     first, second = site.pair(tls=True)
     near, _ = await site.link(first, second)
-    await fill(near, patience=150)
+    await fill(near, patience=150, nodes=[first, second])
     first.close()
     await first.patchbay.wait_closed()
     assert "dropped the last bytes of 1 " in caplog.text
@@ -190,7 +195,9 @@ async def test_a_writer_learns_that_its_peer_has_gone(site):
 @on_uvloop
 async def test_relayed_connections_leave_no_descriptor_behind(site):
     first, second = site.pair(tls=True)
-    await site.link(first, second)  # The relays' loops are running after this.
+    near, far = await site.link(first, second)
+    await send(near, b"x")
+    await receive(far, 1)  # The relays' loops are running after this.
     gc.collect()
     before = descriptors()
     for _ in range(10):

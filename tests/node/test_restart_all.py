@@ -94,14 +94,29 @@ def fail_or_hang():
     if os.environ["RANK"] == "1":
         await_mark(f"deaf-{attempt()}")
         sys.exit(7)
-    signal.signal(signal.SIGTERM, lambda *_: print("got SIGTERM"))
+    signal.signal(signal.SIGTERM, lambda *_: print("got SIGTERM") or mark(f"heard-{os.getpid()}"))
     mark(f"deaf-{attempt()}")
     while True:
         time.sleep(1)
 
 
+# A rank's time to end begins once its handler has run, which a busy machine may put off.
+FAIR_NODE = """
+import asyncio, os, runpy, actorcomm.node.ranks as ranks
+
+async def kill_after(seconds, process, kill_after=ranks._kill_after):
+    while not (process.is_gone or os.path.exists(f"heard-{process.pid}")):
+        await asyncio.sleep(0.005)
+    await kill_after(seconds, process)
+
+ranks._kill_after = kill_after
+runpy.run_module("actorcomm", run_name="__main__")
+"""
+
+
 def test_the_others_are_stopped_and_the_last_failure_is_the_jobs(jobs):
-    job = jobs.start(fail_or_hang, 2, restarts=1, flags=["--restart-all", "--shutdown", 0.3])
+    job, flags = jobs.prepare(fail_or_hang), ["--restarts", 1, "--restart-all", "--shutdown", 0.3]
+    job.add_node(2, *flags, program=[sys.executable, "-c", FAIR_NODE])
     assert job.exit_code() == 7, job.output
     assert job.output.count("[0] got SIGTERM") == 2
     assert "do not start again: --restarts is 1" in job.output

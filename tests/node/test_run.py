@@ -76,8 +76,16 @@ def one_raises(comm):
     comm.barrier().wait()
 
 
+# Any other node would take a writer that is held up for 50 ms for stuck, and go on without it.
+PATIENT_NODE = (
+    "import actorcomm.node.console as console, runpy; console.NOTICE_PATIENCE_S = 60; "
+    "runpy.run_module('actorcomm', run_name='__main__')"
+)
+
+
 def test_the_first_cause_of_a_failure_is_shown_first(jobs):
-    job = jobs.start(one_raises, 3)
+    job = jobs.prepare(one_raises)
+    job.add_node(3, "--restarts", 3, program=[sys.executable, "-c", PATIENT_NODE])
     assert job.exit_code() == 1
     lines = job.output.splitlines()
     assert lines[0].startswith(
