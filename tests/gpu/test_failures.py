@@ -13,10 +13,17 @@ import actorcomm as ac
 from actorcomm.transports import fabric
 from tests.comm import bursts, kills
 from tests.comm.places import use_gpu
+from tests.comm.test_stalls import start_together
 from tests.jobs import await_mark, die, mark, sync_until_size, until
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20]
 SETTINGS = {"nccl": [], "mixed": ["--devices", "0,1,cpu,2"]}
+# Only the one that a fault runs into is shortened, since a busy machine might miss the others.
+DEADLINES = {
+    "abort_hangs": "ABORT_DEADLINE_S",
+    "constructor_hangs": "OPEN_DEADLINE_S",
+    "link_fails": "FAILURE_GRACE_S",
+}
 
 
 def kill_rounds(comm, rounds, seed):
@@ -43,7 +50,8 @@ def steps(comm, fault):
     from cupy.cuda import nccl
 
     cupy = use_gpu(comm)
-    fabric.ABORT_DEADLINE_S = fabric.OPEN_DEADLINE_S = fabric.FAILURE_GRACE_S = 1.5
+    if fault in DEADLINES:
+        setattr(fabric, DEADLINES[fault], 1.5)
     fabric.RETURN_PATIENCE_S = 0.1
     state, is_first = {"step": 0, "total": np.zeros(1000)}, not comm.joined_late
     while (state := sync_until_size(comm, state, 3))["step"] < 4:
@@ -123,6 +131,7 @@ def stuck_in_nccl(comm):
     from cupy.cuda import nccl
 
     cupy = use_gpu(comm)
+    start_together(comm)
     comm.all_reduce(cupy.ones(1)).wait()
     nccl.faults.group_blocks = comm.rank == 1
     with pytest.raises(ac.MembershipChanged, match="op_timeout"):
