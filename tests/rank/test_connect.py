@@ -3,10 +3,12 @@
 import asyncio
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -161,7 +163,10 @@ def test_a_rank_that_cannot_install_a_view_leaves_too(jobs):
 
 def memory_in_use(comm, nbytes):
     def held():
-        return psutil.Process().memory_full_info().pss
+        """Without libraries, of which a rank's share grows whenever another process ends."""
+        rollup = Path("/proc/self/smaps_rollup").read_text()
+        anonymous, shared = re.findall(r"Pss_(?:Anon|Shmem): +(\d+) kB", rollup)
+        return (int(anonymous) + int(shared)) << 10
 
     x, out = np.ones(nbytes // 4, np.float32), np.ones(nbytes // 4, np.float32)
     comm.barrier().wait()
