@@ -10,6 +10,7 @@ from tests.jobs import ROOT
 
 NBYTES = 24_000_000
 HEADER_BYTES = 66  # Ethernet, IPv4, and TCP with timestamps
+SEGMENT_BYTES = 1448  # what an MTU of 1500 leaves
 # What leaves each host, as a multiple of the array.
 LEAVING = {
     "ring": [5 / 3] * 3,
@@ -28,9 +29,10 @@ SENT_BY_ALL = {
 
 
 def on_the_wire():
-    """The bytes and the packets that this host has sent, as its kernel counts them."""
+    """The bytes and the packets that this host has sent, and the segments that TCP sent again."""
     sent = Path("/proc/net/dev").read_text().partition("eth0:")[2].split()
-    return int(sent[8]), int(sent[9])
+    names, tcp = map(str.split, re.findall(r"Tcp: (.*)", Path("/proc/net/snmp").read_text()))
+    return int(sent[8]), int(sent[9]), int(tcp[names.index("RetransSegs")])
 
 
 def count_bytes(comm):
@@ -42,7 +44,8 @@ def count_bytes(comm):
         operation = comm.all_reduce(x, algorithm=algorithm)
         assert (operation.wait() == 6 * np.arange(NBYTES // 8) + 15).all()
         comm.barrier().wait()
-        nbytes, packets = np.subtract(on_the_wire(), before)
+        nbytes, packets, repeats = np.subtract(on_the_wire(), before)
+        nbytes -= SEGMENT_BYTES * repeats  # A busy machine delays packets, which looks like a loss.
         counts[algorithm] = operation.bytes_sent, nbytes - HEADER_BYTES * packets
     return counts
 
