@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import actorcomm as ac
-from tests.jobs import ACTORCOMM, until
+from tests.jobs import ACTORCOMM, await_mark, mark, until
 
 ODD = 'a "b"\n[red]<b>\x1b[2J'
 
@@ -88,7 +88,7 @@ def test_a_healthy_job_then_uneven_memory_then_a_slow_rank(jobs):
     assert [(rank["rank"], rank["node"]) for rank in healthy["ranks"]] == [(0, 0), (1, 0), (2, 1)]
 
     (job.folder / "heavy-0").touch()
-    heavy = await_job(node, lambda job: job["recent"]["memory_imbalance"] > 0.85)
+    heavy = await_job(node, lambda job: job["recent"].get("memory_imbalance", 0) > 0.85)
     assert ("memory imbalance", [0]) in findings(heavy)
 
     (job.folder / "slow-1").touch()
@@ -126,13 +126,16 @@ def with_one_away(comm):
     comm.barrier().wait()
     time.sleep(1.2)
     if comm.rank == 1:
+        mark("away")
         ctypes.PyDLL(None).sleep(80)  # with the GIL
+    await_mark("away")  # So it has been silent for as long as the others have waited.
     comm.all_reduce(np.ones(3), codec="fp16", key=ODD).wait()
 
 
 def test_a_rank_that_never_calls_is_named_though_it_holds_the_gil(jobs):
     job = jobs.start(with_one_away, [2, 1])
-    stuck = await_job(job.address, findings)
+    # A rank that the machine holds up is a straggler, until the wait is long enough for a stall.
+    stuck = await_job(job.address, lambda job: dict(findings(job)).keys() - {"straggler"})
     assert findings(stuck) == [("stall", [1])]
     assert stuck["ranks"][1]["state"] == "busy"
     assert stuck["ranks"][1]["heartbeat_age_seconds"] > 4

@@ -1,5 +1,6 @@
 """`comm.stats()` and `trainer.stats()`, against clocks and counters that are not ours."""
 
+import itertools
 import json
 import os
 import re
@@ -32,7 +33,10 @@ def of_every_call(comm):
         group.all_gather(x).wait()
     comm.send(x, right).wait()
     comm.recv().wait()
-    time.sleep(0.2 * comm.rank)
+    for lower in range(comm.rank):  # A rank that is held up must still have to wait.
+        await_mark(f"waits-{lower}")
+        time.sleep(0.2)
+    mark(f"waits-{comm.rank}")
     comm.barrier().wait()
     inner, resident = time.monotonic() - began, [psutil.Process().memory_info().rss]
     own, outer = comm.stats(), time.monotonic() - before_reset
@@ -132,12 +136,13 @@ class Timer:
     """Sleeps, and notes how long that really took."""
 
     def __init__(self):
-        self.seconds = {}
+        self.seconds, self.woke_at = {}, None
 
     def sleep(self, part, seconds):
         began = time.monotonic()
         time.sleep(seconds)
-        self.seconds[part] = self.seconds.get(part, 0) + time.monotonic() - began
+        self.woke_at = time.monotonic()
+        self.seconds[part] = self.seconds.get(part, 0) + self.woke_at - began
 
 
 def with_known_parts(comm):
@@ -145,7 +150,7 @@ def with_known_parts(comm):
 
     from actorcomm.torch import Trainer
 
-    timer = Timer()
+    timer, ends = Timer(), []
 
     class Slow(torch.autograd.Function):
         @staticmethod
@@ -172,25 +177,29 @@ def with_known_parts(comm):
     for step in trainer.steps(torch.ones(8, 100), max_steps=12, collate_fn=collate):
         for x in step:
             step.backward(Slow.apply(model(x)).mean(), weight=5 * len(x))
+        ends.append((timer.woke_at, time.monotonic()))  # The step has ended between the two.
         if step.index == 1:
             assert trainer.stats(reset=True).training.steps == 2
-            began, timer.seconds = time.monotonic(), {}
+            timer.seconds = {}
         if step.index < 11:
             timer.sleep("other", 0.02)
         else:
-            return trainer.gather_stats(), time.monotonic() - began, timer.seconds
+            return trainer.gather_stats(), ends[1:], timer.seconds
     return None
 
 
 def test_the_parts_of_a_step_are_those_planted_and_add_up(jobs):
     results = jobs.run(with_known_parts, 2)
-    for rank, (stats, wall, planted) in results.items():
+    for rank, (stats, ends, planted) in results.items():
         own = stats.ranks[rank]
         training = own.training
         assert (training.steps, training.samples, training.own_samples) == (10, 80, 40)
         assert (training.tokens, training.last_share) == (400, 4)
-        assert training.seconds == pytest.approx(wall, rel=0.05)
-        assert training.samples_per_second.average == pytest.approx(80 / wall, rel=0.2)
+        wall = ends[-1][1] - ends[0][0]
+        assert ends[-1][0] - ends[0][1] <= training.seconds <= wall
+        shortest = min(b[0] - a[1] for a, b in itertools.pairwise(ends))
+        longest = max(b[1] - a[0] for a, b in itertools.pairwise(ends))
+        assert 8 / longest <= training.samples_per_second.average <= 8 / shortest
         assert training.tokens_per_second.peak == pytest.approx(
             5 * training.samples_per_second.peak
         )
@@ -215,7 +224,9 @@ def through_a_death(comm):
         if step.index == 3 and comm.rank == 0:
             comm.tree["optimizer"].kill()
         stats = trainer.gather_stats()
-        if step.index > 10 and len(stats.ranks) == 3 and stats.ranks[1].training:
+        saved = stats.ranks[0].checkpoint  # The disk may be slower than the replacement.
+        is_whole = step.index > 10 and len(stats.ranks) == 3 and stats.ranks[1].training
+        if is_whole and saved and saved.step:
             return stats
     return None
 

@@ -17,7 +17,7 @@ import actorcomm as ac
 from actorcomm.telemetry import ring
 from actorcomm.telemetry.clocks import Clock
 from actorcomm.telemetry.trace import TraceFile
-from tests.jobs import die
+from tests.jobs import await_mark, die, mark
 
 ODD = 'a "b"\n<b>\\'
 
@@ -106,8 +106,10 @@ async def in_a_block(comm):
     await comm.all_gather(2)
     with comm.profile("second.json"):
         comm.barrier().wait()
+        mark(f"passed-{comm.rank}")
         if comm.rank == 0 and comm.size > 1:
-            time.sleep(0.1)
+            for rank in comm.members:  # Or its death could discard their barrier.
+                await_mark(f"passed-{rank}")
             die()
         comm.sync().wait()
         comm.broadcast(1, comm.leader).wait()
