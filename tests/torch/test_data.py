@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 
 import psutil
 import pytest
@@ -13,7 +12,7 @@ from torch.utils import data
 import actorcomm as ac
 from actorcomm.testing import Kill, inject, simulate, sleep
 from actorcomm.torch import Trainer
-from tests.jobs import die
+from tests.jobs import die, until
 
 N = 26
 
@@ -129,8 +128,7 @@ def with_workers(comm):
     for step in trainer.steps(Shuffled(), epochs=5, num_workers=2):
         model.take(step)
     assert_counted_once(trainer.evaluate(range(N), count, batch_size=4, num_workers=1))
-    time.sleep(0.1)
-    assert not psutil.Process().children()
+    until(lambda: not psutil.Process().children(), "the workers to end")
     own = {index for index, pid in loaders if pid == os.getpid()}
     return model.counts.tolist(), own, len({pid for _, pid in loaders})
 

@@ -16,7 +16,7 @@ from torch import nn
 import actorcomm as ac
 from actorcomm.testing import Kill, inject, simulate, sleep
 from actorcomm.torch import Trainer
-from tests.jobs import await_mark, die, mark
+from tests.jobs import await_mark, die, mark, until
 
 STEPS = 40
 
@@ -97,7 +97,10 @@ def until_all_are_killed(comm, folder):
     def after_step(step):
         if (step.index, comm.rank) == (3, 0):  # at any point of a later step
             threading.Timer(random.SystemRandom().uniform(0, 0.03), die).start()
+        if (step.index, comm.rank) == (20, 0):  # A timer may be late.
+            time.sleep(1000)
         if step.index >= 25 and comm.size == 2:
+            until(lambda: ac.has_checkpoint(folder), "a save in the background")
             mark(f"{comm.rank}.pid", os.getpid())
             time.sleep(1000)
         time.sleep(0.01)

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 import actorcomm as ac
 from actorcomm.testing import Kill, inject, simulate, sleep
-from tests.jobs import ROOT, die
+from tests.jobs import ROOT, await_mark, die, mark
 from tests.training import problem, sites
 
 STEPS, BATCH = 12, 10
@@ -121,7 +121,11 @@ def dying_leader(comm):
     def fatal(step, scalars):
         if (step, comm.rank, comm.joined_late) == (3, 0, False):
             die()
+        if comm.rank == 1:
+            mark("taken over")
 
+    if comm.joined_late:  # Or it might lead at once.
+        await_mark("taken over")
     params, log = problem.make_params(), [fatal, ac.TensorBoard("run")]
     rule, extra = ac.optim.SGD(lr=0.001), {"losses": [], "led": 0}
     trainer = ac.ArrayTrainer(comm, params, rule, global_batch=BATCH, log=log, extra=extra)

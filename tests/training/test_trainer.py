@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import actorcomm as ac
-from tests.jobs import die
+from tests.jobs import die, until
 from tests.training import problem
 from tests.training.problem import N_SAMPLES, RULES, gradients_and_loss, make_params
 
@@ -125,6 +125,10 @@ def killing_actors(comm):
             while victims and not stop.wait(rng.uniform(0.001, 0.004)):
                 comm.tree[rng.choice(victims)].kill()
 
+        def restarted(lives=lives):
+            lives.update([slot.cell for slot in comm.tree._slots.values() if slot.cell])
+            return {name for name, n in Counter(cell.name for cell in lives).items() if n > 2}
+
         killer = threading.Thread(target=hail)
         killer.start()
         params, trainer = make_trainer(comm, "AdamW", global_batch=12, codec="topk:k=2")
@@ -135,11 +139,12 @@ def killing_actors(comm):
                 large = np.full(300_000, step.loss + comm.rank)
                 comm.all_reduce(large, "mean", out=large).wait()
                 params["b"] += 1e-3 * large[-1]
-            lives.update([slot.cell for slot in comm.tree._slots.values() if slot.cell])
+            seen = restarted()
+            if step.index == 60:  # The killer may be held up for longer than all steps take.
+                until(lambda victims=victims: restarted() >= set(victims), "the kills")
         stop.set()
         killer.join()
-        restarted = {name for name, n in Counter(cell.name for cell in lives).items() if n > 2}
-        assert restarted == set(victims)
+        assert seen == set(victims)
         outcomes.append(b"".join(weights.tobytes() for weights in params.values()))
     return outcomes
 
