@@ -164,6 +164,7 @@ class Fabric:
                 call.work(clique)
         except BaseException as error:
             call.error = error
+        call.work = lambda _: None  # It holds a buffer, which the woken caller may want again.
         with self._changed:
             call.is_done, self._call, is_abandoned = True, None, self._is_abandoned
             self._changed.notify_all()
