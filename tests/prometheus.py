@@ -31,7 +31,8 @@ class Prometheus:
         self._folder.mkdir()
         scrape = {"job_name": "actorcomm", "static_configs": [{"targets": [self._target]}]}
         config, log = self._folder / "config.yml", self._folder / "log"
-        config.write_text(json.dumps({"scrape_configs": [scrape | {"scrape_interval": "500ms"}]}))
+        # A scrape must end within the interval, even on a busy machine.
+        config.write_text(json.dumps({"scrape_configs": [scrape | {"scrape_interval": "2s"}]}))
         with socket.socket() as reserved, open(log, "w") as output:
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(("127.0.0.1", 0))

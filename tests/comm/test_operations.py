@@ -152,7 +152,7 @@ def past_the_limit(comm):
     else:
         await_mark("go")
     operations = [comm.all_reduce(n) for n in range(5)]
-    assert operations[0].done()
+    assert operations[0].done() or comm.rank == 1  # Its queue may never have been full.
     return [operation.wait() for operation in operations]
 
 

@@ -73,7 +73,9 @@ def await_replacement(comm):
     if not comm.joined_late:
         state = comm.sync(state).wait()
         comm.barrier().wait()
+        mark(HERE / f"met {comm.rank}")
         if comm.rank == 0:
+            await_mark(HERE / "met 1")  # Or its death could discard that barrier.
             mark(HERE / "synced", machine())
             signal.pause()
         with contextlib.suppress(ac.MembershipChanged):
