@@ -17,7 +17,9 @@ def _skip_if_needed(report, path):
     """A rank's error is in its job's output, which a failed test shows."""
     for name in ABSENT if report.failed else ():
         said = report.longreprtext + report.capstderr
-        if re.search(rf"No module named '{name}'|install '\.\[{name}\]'", said):
+        if re.search(
+            rf"No module named '{name}'|install '\.\[{name}\]'|`pip install {name}`", said
+        ):
             report.outcome, report.longrepr = "skipped", (str(path), 0, f"{name} is not installed")
             break
     return report

@@ -19,7 +19,7 @@ from tests.jobs import MPI_ON_LOOPBACK, MPIEXEC, ROOT, await_mark, die, mark, un
 from tests.node.test_adoption import own_node
 from tests.node.test_cleanup import is_gone
 
-TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 STEPS = 6
 
 
@@ -293,7 +293,7 @@ def test_torchrun_starts_all_again_and_they_meet_in_the_same_store(jobs, network
     job, [host] = jobs.prepare(fail_once), network(1)
     flags = ["--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
     flags += ["--start-method", "fork", "--run-path"]  # So that torch is imported only once.
-    job.command(*flags, ROOT / "tests/jobs.py", job.script[-1], program=[TORCHRUN], host=host)
+    job.command(*flags, ROOT / "tests/jobs.py", job.script[-1], program=TORCHRUN, host=host)
     assert job.exit_code() == 0, job.output
     assert job.returned() == dict.fromkeys(range(2), (1, [0, 1]))
     assert len(await_the_nodes_end(job)) == 2

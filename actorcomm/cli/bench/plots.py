@@ -60,9 +60,9 @@ def check_path(path: Path | None) -> Path | None:
             f"--plot needs matplotlib ({error}); run {install_command('bench')}"
         ) from None
     try:
-        if path.exists():
+        try:  # From Python 3.14 on, `exists` hides every error.
             path.open("r+b").close()
-        else:
+        except FileNotFoundError:
             tempfile.TemporaryFile(dir=next(filter(Path.exists, path.absolute().parents))).close()
     except OSError as error:
         raise InvalidArgument(f"{_unwritable(path, error)}; give --plot another path") from None
