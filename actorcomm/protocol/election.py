@@ -12,6 +12,7 @@ GRACE_S = 0.15  # for a word that is on its way
 # A backed candidate may have a whole timeout to wait for the silent, and a rival would start that
 # wait again. So none stands, or is heard, for this share of a timeout after each of its words.
 DEFERENCE = 0.3
+HEAD_START = 0.2  # of a timeout, that a rival who has outbid this node gets to find its backers
 REPRIEVE = 2  # timeouts
 POLL = Prepare(Ballot())  # It gets an answer, and outbids nobody.
 
@@ -29,6 +30,7 @@ class Election:
         self._tries, self._pause_s = 0, 0.0
         self._loyal_s = 0.0  # for which it still sticks to a backed candidate
         self._present: set[int] = set()  # They have promised, and still answer.
+        self._choices: dict[int, int] = {}  # the candidate that each node last said it had promised
         self._ripe_s = 0.0  # for which enough have answered, and no more
 
     @property
@@ -74,6 +76,7 @@ class Election:
         return self._vote(word)
 
     def hear(self, node: int, promise: Promise) -> None:
+        self._choices[node] = promise.promised.node
         if promise.promised > self._highest:
             self._yield_to(promise.promised)
         elif self.candidacy is not None:
@@ -103,7 +106,12 @@ class Election:
 
     def word_for(self, node: int, candidacy: Candidacy) -> Prepare | Propose:
         """A node that sends but cannot hear must not outbid those that can."""
-        return candidacy.word if self._watch.is_in_touch(node) else POLL
+        if not self._watch.is_in_touch(node):
+            return POLL
+        # It may still stick to a rival that has since promised this one, and would then stand too.
+        if candidacy.proposal is None and self._choices.get(node) in self._present - {self._me}:
+            return Prepare(candidacy.ballot, is_backed=True)
+        return candidacy.word
 
     def _vote(self, word: Prepare | Propose) -> Promise:
         return self._voter.answer(word)
@@ -132,6 +140,7 @@ class Election:
         self._highest, self.candidacy, self._loyal_s = ballot, None, 0.0
         # Longer each time, so that one of two rivals gets through.
         self._pause_s = TURN_S * (2 + self._turn()) * (1 + self._tries)
+        self._pause_s += HEAD_START * self._watch.timeout
 
     def _turn(self) -> int:
         earlier = self._epoch.nodes[: self._epoch.nodes.index(self._me)]

@@ -19,8 +19,9 @@ STEP_S, STEPS_PER_TICK = 0.01, 5
 class Nodes:
     """A message takes one step. The nodes in `apart` hear only each other, and the arbiter."""
 
-    def __init__(self, count, terms=TERMS):
-        joining, self._rng = Joining(1, ADDRESS, terms), random.Random(count)
+    def __init__(self, count, terms=TERMS, seed=0):
+        joining, self._rng = Joining(1, ADDRESS, terms), random.Random(count + seed)
+        self.lateness = 0  # the chance that a node's mail to another waits a further step
         first = Replica.found("0", ADDRESS, joining, Coordinator(terms, count + 1, 0))
         self.replicas, self.standing, self._mail = {0: first}, first.epoch, []
         self.apart, self.without_arbiter, self.lost_quorum = set(), set(), set()
@@ -32,8 +33,13 @@ class Nodes:
     def run(self, seconds):
         for step in range(round(seconds / STEP_S)):
             mail, self._mail = self._mail, []
+            late = {}
             for sender, effect in mail:
-                self._carry(sender, effect)
+                way = sender, effect.to.node if isinstance(effect, Post) else None
+                if late.setdefault(way, self._rng.random() < self.lateness):
+                    self._mail.append((sender, effect))
+                else:
+                    self._carry(sender, effect)
             for node, replica in self.replicas.items():
                 if step % STEPS_PER_TICK == self._phases[node]:
                     replica.tick(STEP_S * STEPS_PER_TICK)
@@ -69,6 +75,15 @@ def test_the_larger_side_wins_where_both_reach_the_arbiter(count):
             nodes.run(3)
             assert set(nodes.standing.nodes) == nodes.with_fate("member") == side
             assert not nodes.lost_quorum
+
+
+@pytest.mark.parametrize(("lateness", "seconds"), [(0.2, 1.4), (0.8, 2.2)])
+def test_rivals_for_a_lost_first_nodes_place_do_not_hold_each_other_up(lateness, seconds):
+    for seed in range(40):
+        nodes = Nodes(4, seed=seed)
+        nodes.apart, nodes.lateness = {0}, lateness
+        nodes.run(seconds)
+        assert set(nodes.standing.nodes) == {1, 2, 3}, seed
 
 
 @pytest.mark.parametrize("count", range(2, 6))
