@@ -6,6 +6,7 @@ import fcntl
 import logging
 import os
 import secrets
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from actorcomm.storage.reading import check_size, seal_of
 log = logging.getLogger("actorcomm")
 
 LOCK = ".actorcomm-lock"
+DYING_S = 2.0  # The job goes on at once after a kill, but the lock is freed only at the very end.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -53,7 +55,7 @@ class Draft:
         files.make_folder(parent)
         lock = _Lock(parent)
         try:
-            if lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if lock.take(fcntl.LOCK_EX | fcntl.LOCK_NB, is_worth_a_wait=leftovers):
                 for path in leftovers():
                     folder.remove(path)
             if not lock.take(fcntl.LOCK_SH) and (left := leftovers()):
@@ -132,15 +134,21 @@ class _Lock:
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._close.atexit = False  # A save may still be running then.
 
-    def take(self, how: int) -> bool:
+    def take(self, how: int, is_worth_a_wait: Callable[[], object] = lambda: False) -> bool:
         """False if another has it, or the file system has no locks."""
-        try:
-            fcntl.flock(self._descriptor, how)
-        except OSError as error:
-            if error.errno not in (errno.EWOULDBLOCK, *_NO_LOCKS):
-                raise
-            return False
-        return True
+        deadline = time.monotonic() + DYING_S
+        while True:
+            try:
+                fcntl.flock(self._descriptor, how)
+                return True
+            except BlockingIOError:
+                if time.monotonic() >= deadline or not is_worth_a_wait():
+                    return False
+                time.sleep(0.01)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                return False
 
     def close(self) -> None:
         if self._close.alive:

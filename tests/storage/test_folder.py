@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,15 @@ def test_a_draft_that_lacks_a_part_is_not_published(tmp_path):
     assert not ac.has_checkpoint(tmp_path)
 
 
-def test_a_draft_stays_for_as_long_as_any_writer_has_it(tmp_path):
+def test_a_save_waits_for_a_dying_writers_lock_and_removes_its_draft(tmp_path, monkeypatch):
+    monkeypatch.setattr("actorcomm.storage.draft.DYING_S", 60)
+    threading.Timer(0.1, Draft.begin(tmp_path, 1, 0).close).start()
+    saved = save(tmp_path, a=1)
+    assert visible(tmp_path) == [saved.name]
+
+
+def test_a_draft_stays_for_as_long_as_any_writer_has_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("actorcomm.storage.draft.DYING_S", 0.05)
     first = Draft.begin(tmp_path, 1, 0)
     second = Draft.join(tmp_path, first.name)
     first.close()
