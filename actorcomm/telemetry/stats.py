@@ -25,6 +25,10 @@ _TOTALS = (
 )
 
 
+class _Head(Struct):
+    version: int
+
+
 class Stats(Struct, frozen=True):
     """What ranks have measured. `ranks` has each one's own figures, and the properties sum them.
     Print it, or add another rank's to it."""
@@ -148,6 +152,11 @@ class Stats(Struct, frozen=True):
     def from_dict(cls, plain: Mapping[str, Any]) -> Self:
         """Read what `to_dict()` gave, or parsed JSON."""
         try:
+            if (version := msgspec.convert(plain, _Head).version) > FORMAT_VERSION:
+                raise InvalidArgument(
+                    f"these statistics have format version {version}, and this release reads up "
+                    f"to version {FORMAT_VERSION}; upgrade actorcomm"
+                )
             return msgspec.convert(plain, cls, str_keys=True)
         except msgspec.ValidationError as error:
             raise InvalidArgument(f"this is not what Stats.to_dict() gives: {error}") from None

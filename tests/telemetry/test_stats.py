@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -84,7 +85,25 @@ def test_calls_are_counted_and_ranks_add_up(jobs):
     assert plain["codecs"]["fp16"]["ratio"] == pytest.approx(2, rel=0.02)
     assert re.search(r"\nall_reduce +69 ", str(whole))
     with pytest.raises(ac.InvalidArgument, match="not what"):
-        ac.Stats.from_dict({"ranks": {"0": {}}})
+        ac.Stats.from_dict({"version": 1, "ranks": {"0": {}}})
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {(path, value)}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return set().union(*(leaves(each, (*path, key)) for key, each in items))
+
+
+def test_statistics_of_version_1_open_whole_and_newer_ones_are_refused():
+    stored = json.loads(Path(__file__).with_name("version-1.json").read_text())
+    stats = ac.Stats.from_dict(stored)
+    assert stats.ranks[1].recoveries[0].lost == {2: "was killed by SIGKILL"}
+    assert leaves(stored) - leaves(stats.to_dict()) <= {(("version",), 1)}
+    with pytest.raises(ac.InvalidArgument, match=r"format version 99, .* upgrade actorcomm"):
+        ac.Stats.from_dict(stored | {"version": 99})
+    with pytest.raises(ac.InvalidArgument, match=r"not what .*`version`"):
+        ac.Stats.from_dict({"ranks": stored["ranks"]})
 
 
 def between_marks(comm):
