@@ -19,8 +19,11 @@ async def test_nodes_start_in_any_order_and_find_a_peer_that_comes_back(site, mo
     await asyncio.sleep(0.1)
     b = await site.node("b", port=address.port)
     assert await early == "early"
+    connection = a.mesh._exchange.by_name["b"]
     await b.aclose()
-    assert a.mesh.nodes() == {}
+    assert not connection.is_open
+    # A second line may have been opening. Then it is the connection until its hang-up arrives.
+    await until(lambda: a.mesh.nodes() == {})
     b = await site.node("b", port=address.port)
     await until(lambda: b.mesh.nodes() == {"a": a.address})
 
